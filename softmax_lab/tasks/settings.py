@@ -1,0 +1,50 @@
+"""The settings that every task shares. Their defaults are the library's defaults."""
+
+import dataclasses
+from typing import Literal
+
+from softmax_lab.errors import require
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionSettings:
+    """The `attention.*` keys."""
+
+    scaling: str = "sqrt_d"
+    normalizer: str = "softmax"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A validated config. Each task extends it with keys of its own."""
+
+    task: str
+    model: str
+    seed: int = 0
+    steps: int = 1000
+    batch_size: int = 32
+    learning_rate: float = 1e-3
+    schedule: str = "constant"
+    optimizer: str = "adam"
+    clip_norm: float = 0.0
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    devices: int = 0
+    init_from: str = ""
+    log_every: int = 50
+    eval_every: int = 500
+    checkpoint_every: int = 500
+    attention: AttentionSettings = AttentionSettings()
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "steps", "batch_size")
+        require_at_least(self, 1, "log_every", "eval_every", "checkpoint_every")
+        require_at_least(self, 0, "seed", "learning_rate", "clip_norm", "devices")
+        for key in ("seed", "steps"):
+            require(getattr(self, key) < 2**31, f"{key} must be below 2**31.")
+
+
+def require_at_least(settings: object, least: int, *keys: str) -> None:
+    """Refuses any of these settings that is below `least`."""
+    for key in keys:
+        value = getattr(settings, key)
+        require(value >= least, f"{key} must be at least {least}, not {value}.")

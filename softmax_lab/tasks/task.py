@@ -1,0 +1,99 @@
+"""What the training loop knows of a task."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from softmax_lab.tasks.settings import Settings
+
+Params = dict[str, Any]
+"""Nested dicts of arrays."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """What one evaluation found.
+
+    Attributes:
+        scalars: A number for each metric or, with replicas, an array with one for each replica.
+        curves: For each name, a value (or one for each replica) at each x, such as accuracy by
+            length. The final ones are kept in `summary.json`.
+        images: Grey-scale pictures, `[height, width]` within [0, 1].
+        texts: Plain text, such as a generated sample.
+    """
+
+    scalars: Mapping[str, Any]
+    curves: Mapping[str, Mapping[int, Any]] = dataclasses.field(default_factory=dict)
+    images: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    texts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """A small record of functions. All but `evaluate` are traced, and see one replica.
+
+    Attributes:
+        init: `key -> params`.
+        batch: `(constants, key, step) -> batch`, drawn on the device. Each leaf leads with the
+            batch axis.
+        loss_and_grad: `(constants, params, carry, batch, key) -> (loss, grads, carry)`. A gradient
+            may be an `optim.RowGrad`.
+        evaluate: `(params, final) -> Evaluation`. With replicas, `params` leads with their axis.
+            `final` is true once, after the last step.
+        tokens_per_step: Tokens that one step reads, over all replicas.
+        constants: Arrays that the traced functions need, passed as arguments so that they are not
+            baked into the program.
+        carry: The state that one batch hands to the next, as it is before the first. Each leaf
+            leads with the batch axis.
+        frozen: Top-level keys of the parameters that are not trained, and have no gradient.
+        replicas: Independent seeds to train in one program, or None for one plain model.
+        steps_per_call: Steps in one call to the device; more than 1 pays where a step is tiny.
+        variants: The filled-in call string for each config key that holds one. A resumed run's
+            settings hold these, so a later release's defaults cannot change it.
+        facts: Further entries of `summary.json`.
+        assets: JSON documents that are kept in the run folder as `NAME.json`.
+        tables: Untrained arrays that are kept in each checkpoint.
+    """
+
+    init: Callable[[PRNGKeyArray], Params]
+    batch: Callable[[Any, PRNGKeyArray, Array], Any]
+    loss_and_grad: Callable[[Any, Params, Any, Any, PRNGKeyArray], tuple[Array, Params, Any]]
+    evaluate: Callable[[Params, bool], Evaluation]
+    tokens_per_step: int
+    constants: Any = ()
+    carry: Any = ()
+    frozen: tuple[str, ...] = ()
+    replicas: int | None = None
+    steps_per_call: int = 1
+    variants: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    assets: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    tables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedRun:
+    """A run at its newest checkpoint, as plain data. Its settings hold filled-in call strings."""
+
+    settings: Settings
+    params: Params
+    facts: Mapping[str, Any]
+    assets: Mapping[str, Any]
+    tables: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """The earlier runs that a task may build on.
+
+    Attributes:
+        resumed: The run itself, if it is being resumed or evaluated. Its parameters then replace
+            those of `Task.init`, and `init_from` is not read again.
+        open_run: Reads the run folder that a setting such as `init_from` names.
+    """
+
+    resumed: SavedRun | None
+    open_run: Callable[[str], SavedRun]

@@ -1,0 +1,253 @@
+"""Call strings such as `"cnn(objective=sampled(num_samples=512))"`, and the registries they name.
+
+A call string is parsed, never evaluated. Its arguments are literals or nested call strings, and a
+nested one reaches the variant as a string.
+"""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import keyword
+import math
+import numbers
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Literal, TypeVar
+
+from softmax_lab.errors import InputError, require, unknown
+
+MAX_LENGTH = 10_000
+MAX_NESTING = 16
+
+Result = TypeVar("Result")
+Variant = str | Callable[..., Result]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A parsed call string; `str(call)` gives its canonical text."""
+
+    name: str
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{key}={_write(value)}" for key, value in self.arguments.items())
+        return f"{self.name}({arguments})" if arguments else self.name
+
+
+def parse(text: str) -> Call:
+    """Reads `name` or `name(key=value, ...)`."""
+    return _read_call(_syntax_tree(text), text, depth=0)
+
+
+def parse_value(text: str) -> Any:
+    """Reads one argument's value: a literal, a tuple of values or a nested call string."""
+    return _read_value(_syntax_tree(text), text, depth=0)
+
+
+def with_argument(text: str, path: Sequence[str], value: Any) -> str:
+    """The call string with one argument set; a longer path reaches into nested call strings."""
+    call, (key, *rest) = parse(text), path
+    if rest:
+        inner = call.arguments.get(key)
+        require(
+            isinstance(inner, str),
+            f"To set {'.'.join(path)}, first name the variant: {call.name}({key}=NAME).",
+        )
+        value = with_argument(str(inner), rest, value)
+    return str(Call(call.name, {**call.arguments, key: value}))
+
+
+def convert(value: Any, annotation: Any, name: str) -> Any:
+    """Checks a literal against a type annotation; `1e4` will do for an int, and `1` for a float."""
+    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if origin in (typing.Union, types.UnionType):
+        errors = []
+        for member in members:
+            try:
+                return convert(value, member, name)
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
+    if origin is Literal:
+        if value not in members:
+            raise unknown(name, str(value), members)
+    elif origin is tuple:
+        items = value if isinstance(value, tuple | list) else [value]
+        return tuple(convert(item, members[0], f"each of {name}") for item in items)
+    elif annotation is int:
+        require(is_number and value % 1 == 0, f"{name} must be a whole number, not {value!r}.")
+        return int(value)
+    elif annotation is float:
+        require(
+            is_number and math.isfinite(value), f"{name} must be a finite number, not {value!r}."
+        )
+        return float(value)
+    elif annotation in _NOUNS:
+        require(
+            isinstance(value, annotation), f"{name} must be {_NOUNS[annotation]}, not {value!r}."
+        )
+    elif hasattr(annotation, "array_type"):  # A jaxtyping array, for which a number may stand.
+        require(is_number or isinstance(value, tuple), f"{name} must be numeric, not {value!r}.")
+    return value
+
+
+class Registry(Generic[Result]):
+    """The variants of one kind, by name.
+
+    A function's options are its keyword-only parameters and those with a default, less the names in
+    `context`, which the library supplies.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        functions: Mapping[str, Callable[..., Result]],
+        *,
+        context: Sequence[str] = (),
+    ) -> None:
+        self.kind = kind
+        self._functions = dict(functions)
+        self._context = context
+
+    def names(self) -> list[str]:
+        """Every registered name, in order of registration."""
+        return list(self._functions)
+
+    def register(self, name: str, function: Callable[..., Result]) -> None:
+        """Adds a variant. A name is never redefined, so that a stored run keeps its meaning."""
+        require(_is_name(name), f"A {self.kind}'s name must be a Python identifier, not {name!r}.")
+        require(
+            self._functions.setdefault(name, function) is function,
+            f"The {self.kind} {name!r} is already registered; choose another name.",
+        )
+
+    def function(self, name: str) -> Callable[..., Result]:
+        """The function registered under a name."""
+        if name not in self._functions:
+            raise unknown(self.kind, name, self._functions)
+        return self._functions[name]
+
+    def bind(self, variant: Variant[Result], **options: Any) -> functools.partial[Result]:
+        """The variant's function with its options bound; `options` override the call string's."""
+        if isinstance(variant, str):
+            call = parse(variant)
+            function, options = self.function(call.name), {**call.arguments, **options}
+        else:
+            require(callable(variant), f"A {self.kind} is a call string or a function: {variant!r}")
+            function = variant
+        name, known = self._name(variant), self._options(function)
+        takes_any = inspect.getfullargspec(function).varkw is not None
+        for key, value in options.items():
+            if key not in known and not takes_any:
+                raise unknown(f"argument of {name}", key, known)
+            if key in known and _is_literal(value):
+                options[key] = convert(value, known[key].annotation, f"{name}'s {key}")
+        for key, parameter in known.items():
+            given = key in options or parameter.default is not parameter.empty
+            require(given, f"The {self.kind} {name} needs an argument: {name}({key}=...).")
+        return functools.partial(function, **options)
+
+    def fill(self, variant: Variant[Result], **options: Any) -> str:
+        """The call string with every default filled in. Arrays and functions are left out."""
+        bound = self.bind(variant, **options)
+        defaults = {key: parameter.default for key, parameter in self._options(bound).items()}
+        values = defaults | bound.keywords
+        literals = {key: value for key, value in values.items() if _is_literal(value)}
+        return str(Call(self._name(variant), literals))
+
+    def describe(self) -> dict[str, str]:
+        """Each variant's call string with its defaults, and the first line of its docstring."""
+        descriptions = {}
+        for name, function in self._functions.items():
+            defaults = {
+                key: ... if parameter.default is parameter.empty else parameter.default
+                for key, parameter in self._options(function).items()
+            }
+            summary = (inspect.getdoc(function) or "").partition("\n")[0]
+            descriptions[str(Call(name, defaults))] = summary
+        return descriptions
+
+    def _name(self, variant: Variant[Result]) -> str:
+        if isinstance(variant, str):
+            return parse(variant).name
+        function = variant.func if isinstance(variant, functools.partial) else variant
+        registered = (name for name, other in self._functions.items() if other is function)
+        return next(registered, getattr(function, "__name__", "custom"))
+
+    def _options(self, function: Callable[..., Result]) -> dict[str, inspect.Parameter]:
+        return {
+            key: parameter
+            for key, parameter in inspect.signature(function).parameters.items()
+            if key not in self._context
+            and (
+                parameter.kind is parameter.KEYWORD_ONLY or parameter.default is not parameter.empty
+            )
+        }
+
+
+_NOUNS = {bool: "True or False", str: "a name or a string", type(None): "None"}
+
+
+def _is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _is_literal(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_literal, value))
+    return value is None or isinstance(value, str | numbers.Real)
+
+
+def _malformed(text: str, cause: str) -> InputError:
+    return InputError(f"Cannot read {text[:200]!r}: {cause}. Write name or name(key=value, ...).")
+
+
+def _syntax_tree(text: str) -> ast.expr:
+    require(len(text) <= MAX_LENGTH, f"A call string has at most {MAX_LENGTH:,} characters.")
+    try:
+        return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise _malformed(text, "it is not a call string") from None
+
+
+def _read_call(node: ast.expr, text: str, depth: int) -> Call:
+    match node:
+        case ast.Name(id=name):
+            return Call(name)
+        case ast.Call(func=ast.Name(id=name), args=[], keywords=keywords):
+            arguments = {k.arg: _read_value(k.value, text, depth + 1) for k in keywords if k.arg}
+            if len(arguments) < len(keywords):
+                raise _malformed(text, "each argument needs a name of its own")
+            return Call(name, arguments)
+        case ast.Call(func=ast.Name()):
+            raise _malformed(text, "each argument needs a name")
+    raise _malformed(text, "only literals and names are allowed")
+
+
+def _read_value(node: ast.expr, text: str, depth: int) -> Any:
+    require(depth <= MAX_NESTING, f"A call string nests at most {MAX_NESTING} levels deep.")
+    match node:
+        case ast.Constant(value=None | int() | float() | str() as value):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return -number
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            return tuple(_read_value(item, text, depth + 1) for item in items)
+        case ast.Name(id="true" | "false" as word):
+            return word == "true"
+    return str(_read_call(node, text, depth))
+
+
+def _write(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_write, value))}{',' * (len(value) == 1)})"
+    if not isinstance(value, str):
+        return "..." if value is ... else str(value)
+    try:
+        return value if parse_value(value) == value else repr(value)
+    except InputError:
+        return repr(value)
