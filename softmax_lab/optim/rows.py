@@ -1,0 +1,141 @@
+"""A table's gradient as the few rows that are not zero, and arithmetic on trees that hold one."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from softmax_lab.errors import require
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowGrad:
+    """The gradient of a table with `size` rows: `rows[i]` adds to row `ids[i]`.
+
+    Plain optax and `jax.tree.map` would sum the ids into norms and add them together. Use the
+    functions of `softmax_lab.optim`, or `optim.to_dense` first.
+
+    Attributes:
+        ids: `[n]`. An id may repeat. The id `size` pads, and its row is ignored.
+        rows: `[n, ...]`.
+        size: The number of rows in the table.
+        distinct: Whether it is known that no id but the padding repeats, and that padding is zero.
+    """
+
+    ids: Any
+    rows: Any
+    size: int = dataclasses.field(metadata={"static": True})
+    distinct: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+def embedding_grad(table: ArrayLike, ids: ArrayLike, cotangent: ArrayLike) -> RowGrad:
+    """The gradient of a table, given the `cotangent` of `table[ids]`. Negative ids are padding.
+
+    Gather the rows outside the function that you differentiate, and pass their gradient here.
+    """
+    (size, *width), ids, cotangent = jnp.shape(table), jnp.asarray(ids), jnp.asarray(cotangent)
+    require(
+        cotangent.shape == (*ids.shape, *width),
+        f"cotangent must be shaped like table[ids], {(*ids.shape, *width)}, not {cotangent.shape}.",
+    )
+    ids = ids.ravel().astype(jnp.int32)
+    rows = cotangent.reshape(ids.size, *width).astype(jnp.result_type(cotangent, jnp.float32))
+    return RowGrad(jnp.where((ids < 0) | (ids > size), size, ids), rows, size)
+
+
+def to_dense(grads: Any) -> Any:
+    """The same tree with each `RowGrad` as a whole array, fit for plain optax."""
+
+    def dense(grad: Any) -> Any:
+        if not isinstance(grad, RowGrad):
+            return grad
+        return _add_to(jnp.zeros((grad.size, *grad.rows.shape[1:]), grad.rows.dtype), grad)
+
+    return map_grads(dense, grads)
+
+
+def add(a: Any, b: Any) -> Any:
+    """The sum of two trees of gradients, as of a tied table's two uses. Rows + rows stay sparse."""
+
+    def plus(x: Any, y: Any) -> Any:
+        if isinstance(x, RowGrad) and isinstance(y, RowGrad):
+            require(x.size == y.size, f"Cannot add gradients of {x.size} and of {y.size} rows.")
+            ids, rows = jnp.concatenate([x.ids, y.ids]), jnp.concatenate([x.rows, y.rows])
+            return RowGrad(ids, rows, x.size)
+        return _add_to(y, x) if isinstance(x, RowGrad) else _add_to(x, y)
+
+    return map_grads(plus, a, b)
+
+
+def scale(grads: Any, factor: ArrayLike) -> Any:
+    """A tree of gradients times a number."""
+    return map_values(lambda values: (values * factor).astype(values.dtype), grads)
+
+
+def global_norm(grads: Any) -> Array:
+    """The Euclidean norm of the dense gradients that the tree stands for."""
+    leaves = jax.tree.leaves(map_grads(values_of, merge(grads)))
+    squares = (jnp.sum(jnp.square(x.astype(jnp.result_type(x, jnp.float32)))) for x in leaves)
+    return jnp.sqrt(sum(squares))
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """`params + updates`. Under `jit` with `params` donated, rows are written in place."""
+    return jax.tree.map(lambda p, u: _add_to(p, u).astype(jnp.result_type(p)), params, updates)
+
+
+def merge(grads: Any) -> Any:
+    """Sums the rows of repeated ids, as anything that squares a gradient must do first."""
+
+    def merged(grad: Any) -> Any:
+        if not isinstance(grad, RowGrad) or grad.distinct:
+            return grad
+        ids, slots = distinct_ids(grad.ids, grad.size)
+        rows = jnp.zeros((ids.size, *grad.rows.shape[1:]), grad.rows.dtype)
+        return RowGrad(ids, rows.at[slots].add(grad.rows, mode="drop"), grad.size, distinct=True)
+
+    return map_grads(merged, grads)
+
+
+def distinct_ids(ids: Array, size: int) -> tuple[Array, Array]:
+    """The distinct ids, ascending and padded with `size`, and the slot of each given id there.
+
+    The slot of an id that pads is past the end.
+    """
+    ordered = jnp.sort(ids, stable=False)
+    is_new = ordered != jnp.concatenate([jnp.full(1, -1, ids.dtype), ordered[:-1]])
+    distinct = jnp.full(min(ids.size, size), size, ids.dtype)
+    distinct = distinct.at[jnp.cumsum(is_new) - 1].set(ordered, mode="drop")
+    return distinct, jnp.where(ids < size, jnp.searchsorted(distinct, ids), distinct.size)
+
+
+def map_grads(function: Callable[..., Any], *trees: Any) -> Any:
+    """`jax.tree.map` that takes a `RowGrad` as one leaf."""
+    return jax.tree.map(function, *trees, is_leaf=lambda leaf: isinstance(leaf, RowGrad))
+
+
+def values_of(grad: Any) -> Any:
+    """A `RowGrad`'s rows, or a dense gradient itself."""
+    return grad.rows if isinstance(grad, RowGrad) else grad
+
+
+def with_values(grad: Any, values: Any) -> Any:
+    """The inverse of `values_of`."""
+    return dataclasses.replace(grad, rows=values) if isinstance(grad, RowGrad) else values
+
+
+def map_values(function: Callable[[Array], Array], grads: Any) -> Any:
+    """Applies a linear function to each gradient, leaving ids alone."""
+    return map_grads(lambda grad: with_values(grad, function(jnp.asarray(values_of(grad)))), grads)
+
+
+def _add_to(table: Any, grad: Any) -> Array:
+    table = jnp.asarray(table)
+    if not isinstance(grad, RowGrad):
+        return table + grad
+    require(len(table) == grad.size, f"A gradient of {grad.size} rows met a table of {len(table)}.")
+    return table.at[grad.ids].add(grad.rows.astype(table.dtype), mode="drop")
