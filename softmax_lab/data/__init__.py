@@ -1,0 +1,1 @@
+"""From text files to token arrays: tokenisers, the vocabulary and named data sets."""

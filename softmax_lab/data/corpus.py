@@ -1,0 +1,118 @@
+"""A corpus as token arrays, and how text files become one."""
+
+import array
+import collections
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from softmax_lab.data import text, vocabulary
+from softmax_lab.data.tokenizers import END, UNKNOWN, Tokenizer, tokenize
+from softmax_lab.errors import InputError, require
+
+MAX_TOKENS = 2_000_000_000
+_PIECE_LENGTH = 1 << 16
+_CHUNK = 1 << 20
+_HELD_OUT_PARTS = 20  # A single file gives one part to valid and one to test.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    """The `data.*` keys."""
+
+    source: str = "sotu"
+    tokenizer: Tokenizer = "words"
+    encoding: str = "utf-8"
+    min_count: int = 1
+    max_vocab: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.source, "data.source is empty. Give a name, a text file or a folder.")
+        require(self.min_count >= 1, f"data.min_count must be at least 1, not {self.min_count}.")
+        require(
+            self.max_vocab == 0 or self.max_vocab >= 3,
+            f"data.max_vocab must be 0 (no cap) or at least 3, not {self.max_vocab}: "
+            f"it counts {UNKNOWN} and {END}.",
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Corpus:
+    """Three splits of int32 ids, and the vocabulary of the first."""
+
+    vocabulary: vocabulary.Vocabulary
+    train: np.ndarray
+    valid: np.ndarray
+    test: np.ndarray
+
+    def checksum(self) -> str:
+        """A SHA-256 of the words and tokens, so it is the same however the files were saved."""
+        digest = hashlib.sha256("\n".join(self.vocabulary.words).encode())
+        for split in (self.train, self.valid, self.test):
+            digest.update(f"\n{len(split)}\n".encode())
+            digest.update(np.ascontiguousarray(split, "<i4").data)
+        return digest.hexdigest()
+
+
+def read_tokens(path: Path, settings: DataSettings) -> Iterator[list[str]]:
+    """Streams a file's tokens, in runs of bounded length."""
+    pieces = text.read_pieces(path, settings.encoding, _PIECE_LENGTH)
+    return tokenize(pieces, settings.tokenizer, path)
+
+
+def prepare(files: Sequence[Path], settings: DataSettings) -> Corpus:
+    """Reads a train, a valid and a test file, or one file to split 90/5/5, in a single pass."""
+    # Words are numbered as they appear, and renumbered in place once their counts are known.
+    numbers: dict[str, int] = collections.defaultdict(itertools.count(2).__next__)
+    numbers.update({UNKNOWN: 0, END: 1})
+    splits = [_number(path, numbers, settings) for path in files]
+    if len(splits) == 1:
+        splits = _split(splits[0], files[0])
+    counts = np.zeros(len(numbers), np.int64)
+    for chunk in chunks(splits[0]):
+        np.add.at(counts, chunk, 1)
+    kept = vocabulary.most_frequent(
+        list(numbers), counts, min_count=settings.min_count, max_vocab=settings.max_vocab
+    )
+    require(
+        len(kept) > 2,
+        f"No word occurs data.min_count={settings.min_count} times in the training text of "
+        f"{files[0]}. Lower it, or give more text.",
+    )
+    ids = kept.encode(numbers)
+    for chunk in itertools.chain.from_iterable(map(chunks, splits)):
+        chunk[:] = ids[chunk]
+    return Corpus(kept, *splits)
+
+
+def chunks(tokens: np.ndarray) -> Iterator[np.ndarray]:
+    """Views of a token array that are short enough to copy."""
+    return (tokens[start : start + _CHUNK] for start in range(0, len(tokens), _CHUNK))
+
+
+def _number(path: Path, numbers: dict[str, int], settings: DataSettings) -> np.ndarray:
+    tokens = array.array("i")
+    for run in read_tokens(path, settings):
+        tokens.extend(map(numbers.__getitem__, run))
+        if len(numbers) > vocabulary.MAX_SIZE or len(tokens) > MAX_TOKENS:
+            raise InputError(
+                f"{path} is too large: a corpus has at most {vocabulary.MAX_SIZE:,} distinct "
+                f"words, and a file {MAX_TOKENS:,} tokens. Use a part of it."
+            )
+    result = np.frombuffer(tokens, np.int32)
+    require(any((chunk != numbers[END]).any() for chunk in chunks(result)), f"{path} is empty.")
+    return result
+
+
+def _split(tokens: np.ndarray, path: Path) -> list[np.ndarray]:
+    held_out = len(tokens) // _HELD_OUT_PARTS
+    require(
+        held_out,
+        f"{path} is too small to split: it has {len(tokens)} tokens, and needs at least "
+        f"{_HELD_OUT_PARTS}. Give more text.",
+    )
+    return np.split(tokens, [len(tokens) - 2 * held_out, len(tokens) - held_out])

@@ -1,0 +1,94 @@
+"""The three ways to cut text into tokens."""
+
+import collections
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from softmax_lab.errors import require
+
+Tokenizer = Literal["words", "whitespace", "characters"]
+
+UNKNOWN = "<unk>"
+END = "<eos>"
+MAX_WORD_LENGTH = 10_000
+
+_HAN = "\u3005\u3007\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_SPACES = re.compile(r"\s+")
+# The DOS end-of-file mark, soft hyphens, zero-width spaces and marks of direction.
+_INVISIBLE = re.compile("[\x1a\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+
+
+def tokenize(pieces: Iterable[str], tokenizer: Tokenizer, source: object) -> Iterator[list[str]]:
+    """Turns lines, whole or in pieces, into runs of tokens. Where a line is cut changes nothing.
+
+    Args:
+        pieces: Text as `text.read_pieces` gives it.
+        tokenizer: Which one.
+        source: What to call the text in an error message.
+    """
+    pattern, pending, line = _pattern(tokenizer), "", 1
+    for piece in pieces:
+        # Standard corpora count invisible characters: WikiText-2 has U+FEFF in its vocabulary.
+        visible = piece if tokenizer == "whitespace" else _INVISIBLE.sub("", piece)
+        text = unicodedata.normalize("NFC", pending + visible)
+        text = text if pending else text.lstrip()
+        if piece.endswith("\n"):
+            tokens, pending = pattern.findall(text.rstrip()), ""
+        else:
+            # The next piece may extend the last tokens, or join them into "<unk>".
+            last = collections.deque(pattern.finditer(text), maxlen=len(UNKNOWN))
+            cut = last[0].start() if last else 0
+            tokens, pending = pattern.findall(text, 0, cut), _SPACES.sub(" ", text[cut:])
+        if len(text) > MAX_WORD_LENGTH:
+            require(
+                max(map(len, tokens + pattern.findall(pending)), default=0) <= MAX_WORD_LENGTH,
+                f"{source}, line {line:,}: a word is over {MAX_WORD_LENGTH:,} characters long. "
+                "For text without spaces, set data.tokenizer=characters.",
+            )
+        if piece.endswith("\n"):
+            line += 1
+            if tokens or tokenizer != "words":
+                tokens.append(END)
+        yield _canonical(tokens, tokenizer)
+    if pending:
+        yield _canonical([*pattern.findall(pending.rstrip()), END], tokenizer)
+
+
+def detokenize(tokens: Iterable[str], tokenizer: Tokenizer) -> str:
+    """Joins tokens into readable text, with a line break for each `<eos>`."""
+    separator = "" if tokenizer == "characters" else " "
+    text = separator.join("\n" if token == END else token for token in tokens)
+    if tokenizer == "words":
+        wide = f"[{_HAN}\u3001-\u303f\uff01-\uff65]"
+        text = re.sub(rf" (?=[.,;:!?)\]]|{wide})|(?<=[(\[]|{wide}) ", "", text)
+        text = re.sub(r"(?<=\w) (['’-]) (?=\w)", r"\1", text)
+    return re.sub(" ?\n ?", "\n", text)
+
+
+def _canonical(tokens: list[str], tokenizer: Tokenizer) -> list[str]:
+    if tokenizer == "words":
+        return list(map(str.lower, tokens))
+    if tokenizer == "characters":
+        return [" " if token.isspace() else token for token in tokens]
+    return tokens
+
+
+@functools.cache
+def _pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
+    if tokenizer == "whitespace":
+        return re.compile(r"\S+")
+    if tokenizer == "characters":
+        return re.compile(rf"{UNKNOWN}|\S|\s+")
+    # `\w` leaves out combining marks, without which Hindi or Thai words fall apart, and the joiners
+    # that Persian words hold. `re` searches a class beyond U+FFFF item by item, hence the guard.
+    rare = _marks(0x10000, 0x20000) + _marks(0xE0100, 0xE01F0)
+    mark = rf"(?:[{_marks(0, 0x10000)}\u200c\u200d]|(?![\0-\uffff])[{rare}])"
+    letter = rf"[^\W_{_HAN}]"
+    return re.compile(rf"{letter}+(?:{mark}{letter}*)*|(?i:{UNKNOWN})|\S{mark}*")
+
+
+def _marks(start: int, stop: int) -> str:
+    return "".join(c for c in map(chr, range(start, stop)) if unicodedata.category(c)[0] == "M")

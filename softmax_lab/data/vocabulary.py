@@ -1,0 +1,55 @@
+"""A vocabulary: words by falling frequency, with their counts."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from softmax_lab.data.tokenizers import END, UNKNOWN
+
+MAX_SIZE = 20_000_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """Word `i` is spelt `words[i]`, and occurs `counts[i]` times in the training text."""
+
+    words: Sequence[str]
+    counts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @functools.cached_property
+    def ids(self) -> dict[str, int]:
+        """The id of each word."""
+        return {word: index for index, word in enumerate(self.words)}
+
+    @functools.cached_property
+    def end(self) -> int:
+        """The id of `<eos>`."""
+        return self.words.index(END)
+
+    def encode(self, tokens: Iterable[str]) -> np.ndarray:
+        """The tokens' ids, with that of `<unk>` for any other word."""
+        ids, unknown = self.ids, self.ids[UNKNOWN]
+        return np.fromiter((ids.get(token, unknown) for token in tokens), np.int32)
+
+
+def most_frequent(
+    words: Sequence[str], counts: np.ndarray, *, min_count: int, max_vocab: int
+) -> Vocabulary:
+    """Keeps `<unk>`, `<eos>` and the most frequent words; `<unk>` takes the counts of the rest.
+
+    `words` must hold those two. Among equal counts, the earlier word comes first.
+    """
+    unknown, special = words.index(UNKNOWN), np.zeros(len(words), bool)
+    special[[unknown, words.index(END)]] = True
+    order = np.argsort(-counts, kind="stable")
+    ordinary = order[~special[order] & (counts[order] >= min_count)]
+    kept = np.concatenate([np.flatnonzero(special), ordinary])[: max_vocab or None]
+    counts = counts.copy()
+    counts[unknown] += counts.sum() - counts[kept].sum()
+    kept = kept[np.argsort(-counts[kept], kind="stable")]
+    return Vocabulary([words[index] for index in kept], counts[kept])
