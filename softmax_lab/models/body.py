@@ -5,11 +5,13 @@ from typing import Any
 import flax.linen as nn
 from jaxtyping import Array, Float
 
+from softmax_lab.errors import require
+
 
 class Body(nn.Module):
     """Turns embedded tokens into hidden vectors: `(inputs, carry, train=) -> (hidden, carry)`.
 
-    `inputs` is `[batch, history + length, input_dim]` and `hidden` is `[batch, length, output_dim]`.
+    `inputs` is `[batch, history + length, input_dim]`; `hidden` is `[batch, length, output_dim]`.
     The embedding table stays outside, so that its gradient can be row-sparse. Dropout draws from
     the `"dropout"` stream.
     """
@@ -26,7 +28,7 @@ class Body(nn.Module):
 
     @property
     def history(self) -> int:
-        """How many earlier tokens the body reads before the first position that it predicts from."""
+        """How many tokens the body reads before the first position that it predicts from."""
         return 0
 
     @property
@@ -50,3 +52,10 @@ class Body(nn.Module):
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Scalars and grey-scale images, by tag, that show the body at work on one window."""
         return {}, {}
+
+
+def check_options(name: str, *, dropout: float, **sizes: int) -> None:
+    """Refuses a dropout rate outside [0, 1), or a size below 1."""
+    require(0 <= dropout < 1, f"{name}'s dropout must be at least 0 and below 1, not {dropout}.")
+    for key, size in sizes.items():
+        require(size >= 1, f"{name}'s {key} must be at least 1, not {size}.")
