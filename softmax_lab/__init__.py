@@ -1,0 +1,37 @@
+"""Fast softmax layers for JAX, and a lab that trains and compares them.
+
+The names here load on first use, so that `import softmax_lab.heads` brings in JAX and little else.
+"""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from softmax_lab.head_file import load_head, save_head
+    from softmax_lab.tasks.config import default_config, load_config
+    from softmax_lab.training.run import train
+
+__version__ = "0.1.0"
+__all__ = ["default_config", "load_config", "load_head", "save_head", "train"]
+
+_MODULES = ("attention", "formal", "heads", "linen", "optim")
+_HOMES = {
+    "default_config": "tasks.config",
+    "load_config": "tasks.config",
+    "load_head": "head_file",
+    "save_head": "head_file",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return pkgutil.resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES, "__version__"]

@@ -1,11 +1,22 @@
-"""The error for a user's mistake, and the wording that such errors share."""
+"""The error for a user's mistake, the wording that such errors share, and the exit codes."""
 
 import difflib
+import enum
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
     """A mistake in what the caller gave. The command line prints it without a traceback."""
+
+
+class ExitCode(enum.IntEnum):
+    """How a command ended. A run's status has the code of the same name."""
+
+    FINISHED = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    DIVERGED = 3
+    INTERRUPTED = 75  # EX_TEMPFAIL: the same command will go on from here.
 
 
 def require(condition: object, message: str) -> None:

@@ -47,6 +47,14 @@ def parse_value(text: str) -> Any:
     return _read_value(_syntax_tree(text), text, depth=0)
 
 
+def is_nested(value: str) -> bool:
+    """Whether an argument's text is a call string in its own right, and so needs no quotes."""
+    try:
+        return parse_value(value) == value
+    except InputError:
+        return False
+
+
 def with_argument(text: str, path: Sequence[str], value: Any) -> str:
     """The call string with one argument set; a longer path reaches into nested call strings."""
     call, (key, *rest) = parse(text), path
@@ -247,7 +255,4 @@ def _write(value: Any) -> str:
         return f"({', '.join(map(_write, value))}{',' * (len(value) == 1)})"
     if not isinstance(value, str):
         return "..." if value is ... else str(value)
-    try:
-        return value if parse_value(value) == value else repr(value)
-    except InputError:
-        return repr(value)
+    return value if is_nested(value) else repr(value)

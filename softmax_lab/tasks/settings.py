@@ -1,7 +1,7 @@
 """The settings that every task shares. Their defaults are the library's defaults."""
 
 import dataclasses
-from typing import Literal
+from typing import ClassVar, Literal
 
 from softmax_lab.errors import require
 
@@ -16,7 +16,10 @@ class AttentionSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A validated config. Each task extends it with keys of its own."""
+    """A validated config. Each task extends it with keys of its own, all with defaults."""
+
+    memory_keys: ClassVar[tuple[str, ...]] = ("batch_size",)
+    """The keys to lower when a device runs out of memory, beside the model's size."""
 
     task: str
     model: str

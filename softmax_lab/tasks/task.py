@@ -37,8 +37,8 @@ class Task:
 
     Attributes:
         init: `key -> params`.
-        batch: `(constants, key, step) -> batch`, drawn on the device. Each leaf leads with the
-            batch axis.
+        batch: `(constants, key, step) -> batch`, drawn on the device. Steps count from 0, and each
+            has a key of its own. Each leaf leads with the batch axis.
         loss_and_grad: `(constants, params, carry, batch, key) -> (loss, grads, carry)`. A gradient
             may be an `optim.RowGrad`.
         evaluate: `(params, final) -> Evaluation`. With replicas, `params` leads with their axis.
@@ -51,9 +51,11 @@ class Task:
         frozen: Top-level keys of the parameters that are not trained, and have no gradient.
         replicas: Independent seeds to train in one program, or None for one plain model.
         steps_per_call: Steps in one call to the device; more than 1 pays where a step is tiny.
+        table_shards: The number of equal blocks into which the rows of `row_sharded` divide.
+        row_sharded: Paths of the parameters that are spread by rows over the "vocab" mesh axis.
         variants: The filled-in call string for each config key that holds one. A resumed run's
             settings hold these, so a later release's defaults cannot change it.
-        facts: Further entries of `summary.json`.
+        facts: Further entries of `summary.json`. A run does not go on if `data_checksum` changes.
         assets: JSON documents that are kept in the run folder as `NAME.json`.
         tables: Untrained arrays that are kept in each checkpoint.
     """
@@ -68,6 +70,8 @@ class Task:
     frozen: tuple[str, ...] = ()
     replicas: int | None = None
     steps_per_call: int = 1
+    table_shards: int = 1
+    row_sharded: tuple[tuple[str, ...], ...] = ()
     variants: Mapping[str, str] = dataclasses.field(default_factory=dict)
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     assets: Mapping[str, Any] = dataclasses.field(default_factory=dict)

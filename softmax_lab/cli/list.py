@@ -1,0 +1,41 @@
+"""Shows the bundled configs, and every variant with its arguments and their defaults."""
+
+import argparse
+import ast
+import pkgutil
+from pathlib import Path
+
+from softmax_lab.training.terminal import plain
+
+REGISTRIES = {
+    "model": "softmax_lab.models:BODIES",
+    "input_layer": "softmax_lab.models.inputs:INPUT_LAYERS",
+    "attention.scaling": "softmax_lab.attention.scalings:SCALINGS",
+    "attention.normalizer": "softmax_lab.attention.normalizers:NORMALIZERS",
+    "language": "softmax_lab.formal.languages:LANGUAGES",
+    "formal.construct": "softmax_lab.formal.constructions:CONSTRUCTIONS",
+    "optimizer": "softmax_lab.training.optimizers:OPTIMIZERS",
+    "schedule": "softmax_lab.training.schedules:SCHEDULES",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(args: argparse.Namespace) -> int:
+    from softmax_lab.data import sources
+    from softmax_lab.tasks.config import bundled_configs
+
+    sections = {"--config": {name: _purpose(file) for name, file in bundled_configs().items()}}
+    for title, registry in REGISTRIES.items():
+        sections[title] = pkgutil.resolve_name(registry).describe()
+    sections["data.source"] = {", ".join(sources.names()): "Or the path of a file or a folder."}
+    for title, entries in sections.items():
+        lines = (f"  {name}\n      {purpose}".rstrip() for name, purpose in entries.items())
+        print(plain("\n".join([title, *lines])), end="\n\n")
+    return 0
+
+
+def _purpose(config: Path) -> str:
+    return (ast.get_docstring(ast.parse(config.read_bytes())) or "").partition("\n")[0]

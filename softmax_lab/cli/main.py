@@ -1,0 +1,84 @@
+"""The entry point. It picks the command, and turns what goes wrong into a message and a code."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import app, logging
+from absl.flags import argparse_flags
+
+from softmax_lab import __version__
+from softmax_lab.cli import flags
+from softmax_lab.errors import ExitCode, InputError
+from softmax_lab.training.terminal import say
+
+COMMANDS = {
+    "train": "train a config, or resume its run",
+    "evaluate": "score a run on its test data or on a text file",
+    "generate": "continue a prompt with a trained language model",
+    "list": "show the bundled configs and every variant",
+}
+
+
+def main() -> None:
+    """Runs the command in `sys.argv`, and exits."""
+    _configure_libraries()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    app.run(execute, flags_parser=lambda argv: parse(argv[1:]))
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Reads the flags. Those that `argparse` does not know are left in `extras`."""
+    parser = argparse_flags.ArgumentParser(
+        prog="softmax-lab", description="Train and compare softmax variants.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        module = importlib.import_module(f"softmax_lab.cli.{name}")
+        command = commands.add_parser(
+            name, help=purpose, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        flags.add_import(command)
+        command.set_defaults(run=module.run)
+    args, extras = parser.parse_known_args(argv)
+    args.extras = extras
+    return args
+
+
+def execute(args: argparse.Namespace) -> int:
+    """Runs a command, and returns its exit code."""
+    logging.set_verbosity(logging.FATAL)
+    try:
+        args.overrides = flags.read_overrides(args.extras, allowed="config" in args)
+        flags.import_files(args.imports)
+        return int(args.run(args))
+    except InputError as error:
+        say(f"Error: {error}")
+        return ExitCode.BAD_INPUT
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return ExitCode.FAILED
+    except OSError as error:
+        say(f"Error: {error}")
+        say("Check the folder's free space and permissions, then run the same command again.")
+        return ExitCode.FAILED
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return ExitCode.INTERRUPTED
+
+
+def _configure_libraries() -> None:
+    """Turns JAX's compile cache on and its notices off, unless the user has chosen otherwise."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "softmax_lab"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # An entry that another run is still writing, or a cache that is read-only, only costs time.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -1,0 +1,165 @@
+"""Orbax checkpoints that are either whole or known to be damaged.
+
+`checkpoints/STEP/arrays` is one flat Orbax item. `checkpoints/STEP/manifest.json` holds the
+arrays' nesting, the training time so far and a checksum of every file. A checkpoint gets its name
+only when it is complete.
+"""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
+
+from softmax_lab.errors import require
+from softmax_lab.training.devices import is_writer
+from softmax_lab.training.run_folder import replace_file, to_json
+from softmax_lab.training.terminal import say
+
+KEPT = 2
+READABLE = ("params", "tables", "tally")
+"""The parts that are nested dicts, and so can be read without building the task."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """One intact checkpoint."""
+
+    path: Path
+    step: int
+    seconds: float
+    layout: Mapping[str, Any]
+
+    def read(self, *names: str) -> dict[str, Any]:
+        """Some of the `READABLE` parts, as NumPy arrays."""
+        like = jax.tree.map(_read_shape, {name: self.layout[name] for name in names})
+        return self.restore(like)
+
+    def restore(self, like: Any) -> Any:
+        """The arrays that a tree of `ShapeDtypeStruct`s names, on its devices if it has any."""
+        wanted = _stored_leaves(like)
+        arguments = {
+            name: ocp.ArrayRestoreArgs(sharding=leaf.sharding)
+            if leaf.sharding
+            else ocp.RestoreArgs(restore_type=np.ndarray)
+            for name, leaf in wanted.items()
+        }
+        request = ocp.args.PyTreeRestore(wanted, restore_args=arguments, partial_restore=True)
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            arrays = checkpointer.restore(self.path / "arrays", request)
+
+        def pick(path: Any, leaf: Any) -> Any:
+            if not leaf.size:
+                empty = np.zeros(leaf.shape, leaf.dtype)
+                return jax.device_put(empty, leaf.sharding) if leaf.sharding else empty
+            array = arrays[_name(path)]
+            require(
+                array.shape == leaf.shape,
+                f"{_name(path)} has shape {array.shape} in {self.path}, but the config now gives "
+                f"{leaf.shape}. Restore the variant's code, or start in another workdir.",
+            )
+            return array
+
+        return jax.tree.map_with_path(pick, like)
+
+
+def newest_checkpoint(workdir: Path) -> Checkpoint | None:
+    """The newest checkpoint that is intact, with a warning for each newer one. None if none."""
+    steps = _steps(workdir / "checkpoints")
+    for step in reversed(steps):
+        path = workdir / "checkpoints" / str(step)
+        if manifest := _verified_manifest(path):
+            return Checkpoint(path, step, manifest["seconds"], manifest["layout"])
+        say(f"Warning: the checkpoint {path} is damaged. Trying the one before it.")
+    require(
+        not steps,
+        f"Every checkpoint in {workdir / 'checkpoints'} is damaged. Restore them from a copy, or "
+        "delete that folder to train from the start.",
+    )
+    return None
+
+
+def save_checkpoint(workdir: Path, step: int, seconds: float, parts: Mapping[str, Any]) -> None:
+    """Adds a checkpoint, then drops the oldest. Every host calls this."""
+    folder = workdir / "checkpoints"
+    partial = folder / "partial"
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            checkpointer.save(partial / "arrays", _stored_leaves(parts))
+        if is_writer():
+            layout = jax.tree.map(_write_shape, {name: parts[name] for name in READABLE})
+            manifest = {"seconds": seconds, "layout": layout}
+            checksums = _checksums(partial, manifest)
+            replace_file(partial / "manifest.json", to_json(manifest | {"sha256": checksums}))
+            partial.rename(folder / str(step))
+    except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError.
+        shutil.rmtree(partial, ignore_errors=True)
+        cause = str(error).partition(" [")[0]
+        raise OSError(f"Cannot write the checkpoint of step {step} in {folder}: {cause}") from error
+    if is_writer():
+        for old in _steps(folder)[:-KEPT]:
+            _remove(folder / str(old))
+    multihost_utils.sync_global_devices("checkpoint saved")
+
+
+def discard_checkpoints(workdir: Path, *, after: int) -> None:
+    """Removes a save that was cut short, and the damaged checkpoints that a resume has passed."""
+    folder = workdir / "checkpoints"
+    if (folder / "partial").exists():
+        shutil.rmtree(folder / "partial")
+    for step in _steps(folder):
+        if step > after:
+            _remove(folder / str(step))
+
+
+def _remove(path: Path) -> None:
+    # Renamed first, so that a kill leaves no half of a checkpoint under a step's name.
+    shutil.rmtree(path.rename(path.with_name("partial")))
+
+
+def _steps(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def _verified_manifest(path: Path) -> dict[str, Any] | None:
+    try:
+        manifest = dict(json.loads((path / "manifest.json").read_bytes()))
+        stored = manifest.pop("sha256")
+        return manifest if stored.items() <= _checksums(path, manifest).items() else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _checksums(path: Path, manifest: Mapping[str, Any]) -> dict[str, str]:
+    checksums = {"manifest": hashlib.sha256(to_json(manifest).encode()).hexdigest()}
+    for file in sorted((path / "arrays").rglob("*")):
+        if file.is_file():
+            with file.open("rb") as stream:
+                digest = hashlib.file_digest(stream, "sha256").hexdigest()
+            checksums[file.relative_to(path).as_posix()] = digest
+    return checksums
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _stored_leaves(tree: Any) -> dict[str, Any]:
+    """The leaves by name, but for empty ones, which Orbax refuses."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+
+
+def _write_shape(leaf: Any) -> str:
+    return " ".join(map(str, (leaf.dtype, *leaf.shape)))
+
+
+def _read_shape(text: str) -> jax.ShapeDtypeStruct:
+    dtype, *sizes = text.split()
+    return jax.ShapeDtypeStruct(tuple(map(int, sizes)), np.dtype(dtype))

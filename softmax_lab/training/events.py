@@ -1,0 +1,68 @@
+"""TensorBoard event files, written without TensorFlow."""
+
+import hashlib
+import io
+import textwrap
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from softmax_lab.training.run_folder import to_json
+
+PATTERN = "events.out.tfevents.*"
+
+
+class EventFile:
+    """One launch's events. Each is written at once, so a failed write raises in the caller."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        # TensorBoard reads a run's files in the order of their names.
+        self._file = folder / PATTERN.replace("*", f"{len(list(folder.glob(PATTERN))):06}")
+        self._write(Event(file_version="brain.Event:2"))
+        # This makes TensorBoard forget what an earlier launch logged past its last checkpoint.
+        self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
+
+    def hparams(self, columns: Mapping[str, Any], *, group: Mapping[str, Any]) -> None:
+        """The run's row in the HParams table. Runs with an equal `group` share a row."""
+        values = {
+            key: value if isinstance(value, int | float) else str(value)
+            for key, value in columns.items()
+        }
+        trial = hashlib.sha256(to_json(sorted(group.items())).encode(errors="replace")).hexdigest()
+        self._write(Event(summary=hparams_pb(values, trial_id=trial[:12])))
+
+    def scalar(self, tag: str, value: float, step: int) -> None:
+        """A point on a curve."""
+        self._write(Event(step=step, summary=scalar_pb(tag, value)))
+
+    def text(self, tag: str, text: str, step: int) -> None:
+        """Text as it is: indented, TensorBoard's Markdown takes it for a block of code."""
+        lines = [part for line in text.splitlines() for part in textwrap.wrap(line, 100) or [""]]
+        block = "\n".join(f"    {line}" for line in lines)
+        self._write(Event(step=step, summary=text_pb(tag, block)))
+
+    def image(self, tag: str, pixels: np.ndarray, step: int) -> None:
+        """A grey-scale picture with values within [0, 1]."""
+        grey = np.nan_to_num(np.asarray(pixels, np.float32)).clip(0, 1)
+        png = io.BytesIO()
+        Image.fromarray((grey * 255).round().astype(np.uint8)).save(png, "PNG")
+        height, width = grey.shape
+        image = Summary.Image(
+            height=height, width=width, colorspace=1, encoded_image_string=png.getvalue()
+        )
+        self._write(Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)])))
+
+    def _write(self, event: Event) -> None:
+        event.wall_time = time.time()
+        with self._file.open("ab") as stream:
+            RecordWriter(stream).write(event.SerializeToString())

@@ -1,0 +1,121 @@
+"""Writes what happens in a run to its folder, to TensorBoard and to the terminal."""
+
+import dataclasses
+import importlib.metadata
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import softmax_lab
+from softmax_lab.tasks.task import Evaluation
+from softmax_lab.training import events, metrics
+from softmax_lab.training.checkpoints import discard_checkpoints
+from softmax_lab.training.columns import columns, without_bookkeeping
+from softmax_lab.training.devices import is_writer
+from softmax_lab.training.plan import Plan
+from softmax_lab.training.run_folder import FORMAT_VERSION, to_json, to_plain
+from softmax_lab.training.terminal import format_number, say
+
+
+class Recorder:
+    """The record of one launch. Every host keeps it, and one writes it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._folder = plan, plan.folder
+        self._events: events.EventFile | None = None
+        task = plan.trainer.task
+        self.summary: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "status": "interrupted",  # Which is what it will have been, if it is not written again.
+            "step": plan.start,
+            "seconds": plan.checkpoint.seconds if plan.checkpoint else 0.0,
+            "horizon": plan.trainer.horizon,
+            "metrics": {},
+            **task.facts,
+            "variants": plan.variants,
+            "assets": list(task.assets),
+            "versions": _versions(),
+            "device": jax.devices()[0].device_kind,
+            "devices": plan.placement.data * plan.placement.vocab,
+        }
+        if is_writer():
+            self._open_folder()
+
+    def log(self, step: int, seconds: float, values: Mapping[str, Any], diverged: Any) -> dict:
+        """Adds a row of metrics, and returns their means over the replicas."""
+        means, replicas = metrics.split_replicas(values, diverged)
+        if self._events and means:
+            when = {"step": step, "seconds": round(seconds, 4)}
+            metrics.append_row(self._folder.path / "metrics.jsonl", when | means)
+            if replicas:
+                metrics.append_row(self._folder.path / "replicas.jsonl", when | replicas)
+            for tag, value in means.items():
+                self._events.scalar(tag, value, step)
+        return means
+
+    def log_evaluation(self, step: int, seconds: float, found: Evaluation, diverged: Any) -> None:
+        """Adds an evaluation's metrics, pictures and texts."""
+        means = self.log(step, seconds, found.scalars, diverged)
+        if not self._events:
+            return
+        for tag, pixels in found.images.items():
+            self._events.image(tag, pixels, step)
+        for tag, text in found.texts.items():
+            self._events.text(tag, text, step)
+        if means and step < self._plan.given.steps:
+            shown = [f"{tag} {format_number(means[tag])}" for tag in list(means)[:3]]
+            say(f"step {step}: {', '.join(shown)}")
+
+    def finish(self, training: Mapping[str, Any], found: Evaluation, diverged: Any) -> None:
+        """Records the final results."""
+        means, replicas = metrics.split_replicas({**training, **found.scalars}, diverged)
+        curves = {}
+        for tag, curve in found.curves.items():
+            points = {str(x): y for x, y in sorted(curve.items())}
+            mean_at, replicas_at = metrics.split_replicas(points, diverged)
+            curves[tag] = replicas_at or mean_at
+            for x, y in mean_at.items() if self._events else ():
+                self._events.scalar(tag, y, int(x))  # type: ignore[union-attr]
+        if np.ndim(diverged):
+            self.summary |= {"replicas": replicas, "diverged_replicas": np.flatnonzero(diverged)}
+        self.update(status="finished", metrics=means, curves=curves, texts=found.texts)
+
+    def update(self, **entries: Any) -> None:
+        """Changes entries of `summary.json`."""
+        self.summary = to_plain(self.summary | entries)
+        if is_writer():
+            self._folder.write("summary", self.summary)
+
+    def _open_folder(self) -> None:
+        """Leaves the folder as it was at the checkpoint that the run goes on from."""
+        plan, folder = self._plan, self._folder
+        config = dataclasses.asdict(plan.given)
+        self.update()
+        folder.write("config", config)
+        if not plan.checkpoint:
+            for name, document in plan.trainer.task.assets.items():
+                folder.write(name, document)
+            for file in folder.path.glob(events.PATTERN):
+                file.unlink()
+        discard_checkpoints(folder.path, after=plan.start)
+
+        def stands(row: metrics.Row) -> bool:
+            # A run's last step is evaluated after its checkpoint, so that may happen again.
+            again = row["step"] == plan.given.steps and "train/loss" not in row
+            return row["step"] <= plan.start and not again
+
+        for name in ("metrics.jsonl", "replicas.jsonl"):
+            metrics.keep_rows(folder.path / name, stands)
+        self._events = events.EventFile(folder.path, plan.start + 1)
+        flat = columns(config, plan.variants)
+        self._events.hparams(flat, group=without_bookkeeping(flat))
+        self._events.text("config", to_json(config, indent=2), plan.start)
+
+
+def _versions() -> dict[str, str]:
+    libraries = ("jax", "flax", "optax", "orbax-checkpoint")
+    versions = {name: importlib.metadata.version(name) for name in libraries}
+    return {"softmax_lab": softmax_lab.__version__, "python": platform.python_version(), **versions}

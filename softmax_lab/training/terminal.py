@@ -1,0 +1,55 @@
+"""What a run shows while it works. It all goes to standard error, as plain text."""
+
+import sys
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+
+
+def plain(text: str) -> str:
+    """The text with control characters spelt out, so that it cannot drive a terminal."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") and char != "\n" else char
+        for char in text
+    )
+
+
+def say(message: str) -> None:
+    """Shows a message, above the progress bar if there is one."""
+    print(plain(message), file=sys.stderr, flush=True)
+
+
+def note_upper_bound(summary: Mapping[str, Any]) -> None:
+    """Says so if a run's perplexities are only bounds."""
+    if summary.get("perplexity_is_upper_bound"):
+        say("Each perplexity is an upper bound: this head leaves some probability to non-words.")
+
+
+def format_number(value: float | None) -> str:
+    """A metric to five digits, or to the unit if it is larger."""
+    if value is None:
+        return "nan"
+    return f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.5g}"
+
+
+def format_metrics(metrics: Mapping[str, float | None]) -> str:
+    """One line for each metric, with the values aligned."""
+    width = max(map(len, metrics), default=0)
+    return "\n".join(f"{name:{width}}  {format_number(value)}" for name, value in metrics.items())
+
+
+def progress_bar(*, visible: bool) -> progress.Progress:
+    """A bar whose task has the field `status`."""
+    return progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+        console=Console(stderr=True),
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not visible,
+    )

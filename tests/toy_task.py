@@ -1,0 +1,128 @@
+"""A task small enough to compile in a moment: it fits a table of rows to fixed targets.
+
+Tests load it as a user loads a variant, with `--import`.
+"""
+
+import dataclasses
+import os
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from softmax_lab import optim, tasks
+from softmax_lab.tasks.settings import Settings
+from softmax_lab.tasks.task import Evaluation, Task
+from softmax_lab.variants import Registry
+
+
+def table(*, width: int = 3, scale: float = 1.0):
+    return width, scale
+
+
+MODELS = Registry("model", {"table": table})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Data:
+    source: str = "toy"
+    rows: int = 8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ToySettings(Settings):
+    model: str = "table"
+    steps: int = 12
+    batch_size: int = 4
+    learning_rate: float = 0.1
+    devices: int = 1
+    log_every: int = 2
+    eval_every: int = 4
+    checkpoint_every: int = 4
+    data: Data = Data()
+    replicas: int = 0
+    steps_per_call: int = 1
+    table_shards: int = 1
+    freeze_offset: bool = False
+    nan_at: int = -1
+    """The step, from 0, at which the loss is NaN in replicas whose offset started above this:"""
+    nan_above: float = -1e9
+
+
+def build(settings, history):
+    width, scale = MODELS.bind(settings.model)()
+    rows = settings.data.rows
+    targets = np.linspace(-1, 1, rows, dtype=np.float32)
+
+    def init(key):
+        weights = scale * jax.random.normal(key, (rows, width))
+        empty = jnp.zeros((0, 2))
+        return {"table": {"rows": weights, "empty": empty}, "offset": 0.0, "first": weights[0, 0]}
+
+    def batch(targets, key, step):
+        ids = jax.random.randint(key, (settings.batch_size,), 0, rows)
+        return ids, targets[ids], jnp.full(ids.shape, step)
+
+    def loss_and_grad(targets, params, carry, batch, key):
+        ids, wanted, step = batch
+        weights = params["table"]["rows"]
+        noise = 0.1 * jax.random.normal(key, ids.shape) + 0.1 * carry
+
+        def loss(gathered, offset):
+            errors = gathered.sum(-1) + offset + noise - wanted
+            return jnp.mean(errors**2), jnp.tanh(errors)
+
+        differentiate = jax.value_and_grad(loss, (0, 1), has_aux=True)
+        (value, carry), (cotangent, offset) = differentiate(weights[ids], params["offset"])
+        table = {"rows": optim.embedding_grad(weights, ids, cotangent), "empty": jnp.zeros((0, 2))}
+        poisoned = (step[0] == settings.nan_at) & (params["first"] > settings.nan_above)
+        return jnp.where(poisoned, jnp.nan, value), {"table": table, "offset": offset}, carry
+
+    evaluations = []
+
+    def evaluate(params, final):
+        evaluations.append(final)
+        # Faults come from the environment, since a resumed run must have the same config.
+        number, _, count = os.environ.get("TOY_SIGNAL", "").partition("@")
+        if number and len(evaluations) == int(count):
+            os.kill(os.getpid(), getattr(signal, number))
+        predicted = params["table"]["rows"].sum(-1) + params["offset"][..., None]
+        error = jnp.mean((predicted - targets) ** 2, -1)
+        if not final:
+            return Evaluation({"valid/error": error}, images={"rows": np.eye(3)})
+        return Evaluation(
+            {"valid/error": error, "test/error": 2 * error},
+            curves={"test/error_by_length": {10: error, 100: 3 * error}},
+            texts={"sample": "<b>*plain*</b> [red]\x1b[2J"},
+        )
+
+    return Task(
+        init=init,
+        batch=batch,
+        loss_and_grad=loss_and_grad,
+        evaluate=evaluate,
+        tokens_per_step=settings.batch_size,
+        constants=targets,
+        carry=np.zeros(settings.batch_size, np.float32),
+        frozen=("first", "offset") if settings.freeze_offset else ("first",),
+        replicas=settings.replicas or None,
+        steps_per_call=settings.steps_per_call,
+        table_shards=settings.table_shards,
+        row_sharded=(("table", "rows"),),
+        variants={"model": MODELS.fill(settings.model)},
+        facts={
+            "vocab_size": rows,
+            "data_checksum": os.environ.get("TOY_DATA", settings.data.source),
+        },
+        assets={"words": ["a", "b"]},
+        tables={"order": np.arange(3), "nested": {"none": np.zeros(0, np.int32)}},
+    )
+
+
+def get_config():
+    return {"task": "toy"}
+
+
+if "toy" not in tasks.KINDS and __name__ != "<run_path>":
+    tasks.KINDS["toy"] = tasks.Kind(f"{__name__}:ToySettings", f"{__name__}:build")
