@@ -58,12 +58,6 @@ class Corpus:
         return digest.hexdigest()
 
 
-def read_tokens(path: Path, settings: DataSettings) -> Iterator[list[str]]:
-    """Streams a file's tokens, in runs of bounded length."""
-    pieces = text.read_pieces(path, settings.encoding, _PIECE_LENGTH)
-    return tokenize(pieces, settings.tokenizer, path)
-
-
 def prepare(files: Sequence[Path], settings: DataSettings) -> Corpus:
     """Reads a train, a valid and a test file, or one file to split 90/5/5, in a single pass."""
     # Words are numbered as they appear, and renumbered in place once their counts are known.
@@ -73,7 +67,7 @@ def prepare(files: Sequence[Path], settings: DataSettings) -> Corpus:
     if len(splits) == 1:
         splits = _split(splits[0], files[0])
     counts = np.zeros(len(numbers), np.int64)
-    for chunk in chunks(splits[0]):
+    for chunk in _chunks(splits[0]):
         np.add.at(counts, chunk, 1)
     kept = vocabulary.most_frequent(
         list(numbers), counts, min_count=settings.min_count, max_vocab=settings.max_vocab
@@ -84,19 +78,36 @@ def prepare(files: Sequence[Path], settings: DataSettings) -> Corpus:
         f"{files[0]}. Lower it, or give more text.",
     )
     ids = kept.encode(numbers)
-    for chunk in itertools.chain.from_iterable(map(chunks, splits)):
+    for chunk in itertools.chain.from_iterable(map(_chunks, splits)):
         chunk[:] = ids[chunk]
     return Corpus(kept, *splits)
 
 
-def chunks(tokens: np.ndarray) -> Iterator[np.ndarray]:
+def encode(path: Path, known: vocabulary.Vocabulary, settings: DataSettings) -> np.ndarray:
+    """A file's ids in an existing vocabulary."""
+    tokens = known.encode(itertools.chain.from_iterable(_read_tokens(path, settings)))
+    _require_words(tokens, known.end, path)
+    return tokens
+
+
+def _read_tokens(path: Path, settings: DataSettings) -> Iterator[list[str]]:
+    pieces = text.read_pieces(path, settings.encoding, _PIECE_LENGTH)
+    return tokenize(pieces, settings.tokenizer, path)
+
+
+def _require_words(tokens: np.ndarray, end: int, path: Path) -> None:
+    has_words = any((chunk != end).any() for chunk in _chunks(tokens))
+    require(has_words, f"{path} is empty. Give a file with text in it.")
+
+
+def _chunks(tokens: np.ndarray) -> Iterator[np.ndarray]:
     """Views of a token array that are short enough to copy."""
     return (tokens[start : start + _CHUNK] for start in range(0, len(tokens), _CHUNK))
 
 
 def _number(path: Path, numbers: dict[str, int], settings: DataSettings) -> np.ndarray:
     tokens = array.array("i")
-    for run in read_tokens(path, settings):
+    for run in _read_tokens(path, settings):
         tokens.extend(map(numbers.__getitem__, run))
         if len(numbers) > vocabulary.MAX_SIZE or len(tokens) > MAX_TOKENS:
             raise InputError(
@@ -104,7 +115,7 @@ def _number(path: Path, numbers: dict[str, int], settings: DataSettings) -> np.n
                 f"words, and a file {MAX_TOKENS:,} tokens. Use a part of it."
             )
     result = np.frombuffer(tokens, np.int32)
-    require(any((chunk != numbers[END]).any() for chunk in chunks(result)), f"{path} is empty.")
+    _require_words(result, numbers[END], path)
     return result
 
 

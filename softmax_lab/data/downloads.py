@@ -1,5 +1,6 @@
 """The standard data sets, downloaded once and checked against their SHA-256."""
 
+import contextlib
 import dataclasses
 import sys
 import tempfile
@@ -58,7 +59,11 @@ def _download(address: str, digest: str, path: Path) -> None:
 
     print(f"Downloading {address}", file=sys.stderr)
     pooch.get_logger().setLevel("WARNING")
-    pooch.retrieve(address, f"sha256:{digest}", fname=path.name, path=path.parent)
+    with contextlib.ExitStack() as responses:  # pooch leaves a failed response's socket open.
+        get = pooch.HTTPDownloader(
+            chunk_size=1 << 16, hooks={"response": lambda got, **_: responses.enter_context(got)}
+        )
+        pooch.retrieve(address, f"sha256:{digest}", path.name, path.parent, downloader=get)
 
 
 def _unpack(archive: Path) -> Path:

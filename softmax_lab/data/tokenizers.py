@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -57,15 +58,27 @@ def tokenize(pieces: Iterable[str], tokenizer: Tokenizer, source: object) -> Ite
         yield _canonical([*pattern.findall(pending.rstrip()), END], tokenizer)
 
 
-def detokenize(tokens: Iterable[str], tokenizer: Tokenizer) -> str:
-    """Joins tokens into readable text, with a line break for each `<eos>`."""
+def tokenize_prompt(prompt: str, tokenizer: Tokenizer) -> list[str]:
+    """The tokens of a text whose last line is still open, and so gets no `<eos>`."""
+    *lines, last = re.split("\r\n|\r|\n", prompt)
+    closed = tokenize((f"{line}\n" for line in lines), tokenizer, "The prompt")
+    opened = list(itertools.chain(*tokenize([last], tokenizer, "The prompt")))[:-1]
+    if tokenizer == "characters" and opened and last[-1].isspace():
+        opened.append(" ")
+    return [*itertools.chain(*closed), *opened]
+
+
+def detokenize(prompt: str, tokens: Iterable[str], tokenizer: Tokenizer) -> str:
+    """The prompt as it is, then the tokens as readable text with a line break for each `<eos>`."""
     separator = "" if tokenizer == "characters" else " "
-    text = separator.join("\n" if token == END else token for token in tokens)
+    # The prompt's last character decides whether a space follows it.
+    text = separator.join([prompt[-1:] or "\n", *("\n" if t == END else t for t in tokens)])
+    text = re.sub(r"(?<=\s) |(?<!^) (?=\n)", "", text)
     if tokenizer == "words":
         wide = f"[{_HAN}\u3001-\u303f\uff01-\uff65]"
-        text = re.sub(rf" (?=[.,;:!?)\]]|{wide})|(?<=[(\[]|{wide}) ", "", text)
+        text = re.sub(rf"(?<!^) (?=[.,;:!?)\]]|{wide})|(?<=[(\[$]|{wide}) ", "", text)
         text = re.sub(r"(?<=\w) (['’-]) (?=\w)", r"\1", text)
-    return re.sub(" ?\n ?", "\n", text)
+    return prompt + text[1:]
 
 
 def _canonical(tokens: list[str], tokenizer: Tokenizer) -> list[str]:
