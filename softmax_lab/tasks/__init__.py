@@ -17,6 +17,17 @@ class Kind(NamedTuple):
 
 KINDS: dict[str, Kind] = {
     # One entry for each value of `config.task`.
+    "language_model": Kind(
+        "softmax_lab.tasks.language_model:LanguageModelSettings",
+        "softmax_lab.tasks.language_model:build",
+    ),
+    "formal_language": Kind(
+        "softmax_lab.tasks.formal_language:FormalSettings",
+        "softmax_lab.tasks.formal_language:build",
+    ),
+    "scratchpad": Kind(
+        "softmax_lab.tasks.scratchpad:ScratchpadSettings", "softmax_lab.tasks.scratchpad:build"
+    ),
 }
 
 

@@ -1,0 +1,136 @@
+"""An input layer, a body and a head as one pytree of pure functions."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from softmax_lab import attention, optim
+from softmax_lab.errors import require
+from softmax_lab.heads.base import Head
+from softmax_lab.models import BODIES
+from softmax_lab.models.body import Body
+from softmax_lab.models.inputs import INPUT_LAYERS, Embedding, InputLayer
+from softmax_lab.tasks.language_model.settings import LanguageModelSettings
+from softmax_lab.tasks.settings import AttentionSettings
+from softmax_lab.tasks.task import Params
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """Its parameters are `{"input": ..., "body": ..., "head": ...}`.
+
+    A tied table is kept once, under `"input"`.
+    """
+
+    input_layer: InputLayer
+    head: Head
+    body: Body = dataclasses.field(metadata={"static": True})
+    tied: bool = dataclasses.field(metadata={"static": True})
+    frozen: bool = dataclasses.field(metadata={"static": True})
+
+    def init(self, key: PRNGKeyArray) -> Params:
+        """Fresh parameters."""
+        input_key, body_key, head_key = jax.random.split(key, 3)
+        inputs = jnp.zeros((1, self.body.history + 1, self.body.input_dim))
+        body = self.body.init(body_key, inputs, self.body.initial_carry(1), train=False)
+        head = dict(self.head.init(head_key))
+        if self.tied:
+            del head["embedding"]
+        return {"input": self.input_layer.init(input_key), "body": body["params"], "head": head}
+
+    def head_params(self, params: Params) -> Params:
+        """The head's parameters, with the table that it shares."""
+        return params["head"] | params["input"] if self.tied else params["head"]
+
+    def hidden(
+        self, params: Params, ids: Int[Array, "batch window"], carry: Any
+    ) -> tuple[Float[Array, "batch length dim"], Any]:
+        """The hidden vectors without dropout, and the next carry."""
+        inputs, _ = self.input_layer.embed(params["input"], ids)
+        return self.body.apply({"params": params["body"]}, inputs, carry, train=False)
+
+    def loss_and_grad(
+        self, params: Params, carry: Any, ids: Int[Array, "batch window"], key: PRNGKeyArray
+    ) -> tuple[Array, Params, Any]:
+        """The loss of predicting each id from those before it, its gradients and the next carry.
+
+        The three parts are chained by hand, because `jax.grad` would make each table's gradient
+        dense.
+        """
+        dropout_key, head_key = jax.random.split(key)
+        inputs, input_pullback = self.input_layer.embed(params["input"], ids[:, :-1])
+
+        def body(body_params: Params, inputs: Array) -> Any:
+            variables, rngs = {"params": body_params}, {"dropout": dropout_key}
+            return self.body.apply(variables, inputs, carry, train=not self.frozen, rngs=rngs)
+
+        hidden, body_pullback, carry = jax.vjp(body, params["body"], inputs, has_aux=True)
+        loss, (head_grads, hidden_grad) = self.head.value_and_sparse_grad(
+            self.head_params(params), hidden, ids[:, self.body.history + 1 :], key=head_key
+        )
+        head_grads = dict(head_grads)
+        shared = {"embedding": head_grads.pop("embedding")} if self.tied else None
+        if self.frozen:
+            return loss, {"head": head_grads}, carry
+        body_grads, inputs_grad = body_pullback(hidden_grad.astype(hidden.dtype))
+        input_grads = input_pullback(inputs_grad)
+        input_grads = optim.add(input_grads, shared) if shared else input_grads
+        return loss, {"input": input_grads, "body": body_grads, "head": head_grads}, carry
+
+
+def fill_variants(settings: LanguageModelSettings) -> dict[str, str]:
+    """The filled-in call strings of the input layer, the body and its attention, by config key."""
+    variants = {
+        "model": BODIES.fill(settings.model),
+        "input_layer": INPUT_LAYERS.fill(settings.input_layer),
+    }
+    if "attention" in _context_names(settings.model):
+        variants["attention.scaling"] = attention.SCALINGS.fill(settings.attention.scaling)
+        variants["attention.normalizer"] = attention.NORMALIZERS.fill(settings.attention.normalizer)
+    return variants
+
+
+def make_body(settings: LanguageModelSettings) -> Body:
+    """The body that the settings name."""
+    names = _context_names(settings.model)
+    require(
+        "attention" in names or settings.attention == AttentionSettings(),
+        f"attention.* has no effect on model={settings.model}, which has no attention. Remove it, "
+        "or set model=transformer.",
+    )
+    context = {
+        "dtype": jnp.dtype(settings.dtype),
+        "attention": dataclasses.asdict(settings.attention),
+    }
+    return BODIES.bind(settings.model)(**{key: context[key] for key in context if key in names})
+
+
+def assemble(
+    settings: LanguageModelSettings, words: Sequence[str], body: Body, head: Head
+) -> Network:
+    """Joins the parts, and refuses those that do not fit together."""
+    layer = INPUT_LAYERS.bind(settings.input_layer)(words, body.input_dim, body.embedding_scale)
+    wanted = {"tie_embeddings": settings.tie_embeddings, "table_shards": settings.table_shards > 1}
+    for key in filter(wanted.get, wanted):
+        require(
+            head.tieable,
+            f"{key} needs a head with one row for each word, such as full or sampled; "
+            f"head={settings.head} has no such table.",
+        )
+        require(isinstance(layer, Embedding), f"{key} needs input_layer=embedding.")
+    require(
+        not settings.tie_embeddings or body.input_dim == body.output_dim,
+        f"tie_embeddings needs a model whose inputs ({body.input_dim}) and outputs "
+        f"({body.output_dim}) are equally wide.",
+    )
+    return Network(layer, head, body, settings.tie_embeddings, settings.freeze_body)
+
+
+def _context_names(model: str) -> Mapping[str, Any]:
+    return inspect.signature(BODIES.bind(model)).parameters

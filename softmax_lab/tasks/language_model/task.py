@@ -1,0 +1,128 @@
+"""From settings to the `Task` that the training loop runs."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from softmax_lab import heads
+from softmax_lab.data import sources
+from softmax_lab.data.corpus import Corpus
+from softmax_lab.data.vocabulary import Vocabulary
+from softmax_lab.errors import require
+from softmax_lab.tasks.language_model import saved_runs, warm_start, windows
+from softmax_lab.tasks.language_model.inference import LanguageModel
+from softmax_lab.tasks.language_model.network import Network, assemble, fill_variants, make_body
+from softmax_lab.tasks.language_model.settings import LanguageModelSettings
+from softmax_lab.tasks.task import Evaluation, History, Params, Task
+
+SAMPLE_LENGTH = 60
+
+
+def build(settings: LanguageModelSettings, history: History) -> Task:
+    """Loads the corpus and makes the network, or takes the head from the run being resumed."""
+    body, variants = make_body(settings), fill_variants(settings)
+    corpus = sources.load(settings.data)
+    batch_size, context, size = settings.batch_size, settings.context, len(corpus.train)
+    require(
+        size >= batch_size * context,
+        f"The corpus is too small: its {size:,} training tokens do not fill one batch of "
+        f"batch_size × context = {batch_size} × {context}. Lower those, or give more text.",
+    )
+    inherited: Params = {}
+    if history.resumed:
+        vocabulary = saved_runs.vocabulary(history.resumed)
+        network = saved_runs.network(history.resumed, vocabulary)
+    else:
+        vocabulary = corpus.vocabulary
+        network, inherited = _new_network(settings, vocabulary, history)
+    carry = body.initial_carry(batch_size)
+    row_sharded = _row_sharded(settings)
+
+    def init(key: PRNGKeyArray) -> Params:
+        params = {part: dict(tree) for part, tree in (network.init(key) | inherited).items()}
+        for part, name in row_sharded:
+            table = params[part][name]
+            extra = -len(table) % settings.table_shards
+            params[part][name] = jnp.pad(table, [(0, extra)] + [(0, 0)] * (table.ndim - 1))
+        return params
+
+    def batch(constants: Any, key: PRNGKeyArray, step: Array) -> Array:
+        if jax.tree.leaves(carry):
+            starts = windows.consecutive_starts(size, batch_size, context, step)
+        else:
+            starts = windows.random_starts(size, batch_size, key)
+        return windows.read(constants["tokens"], starts, context, body.history)
+
+    def evaluate(params: Params, final: bool) -> Evaluation:
+        model = LanguageModel(settings, vocabulary, network, params)
+        return _evaluate(model, corpus, settings.seed, final)
+
+    shapes = jax.tree.leaves(jax.eval_shape(network.init, jax.random.key(0)))
+    assets, tables = saved_runs.contents(vocabulary, network.head)
+    if sources.is_synthetic(settings.data.source):
+        variants["data.source"] = sources.SYNTHETIC.fill(settings.data.source)
+    return Task(
+        init=init,
+        batch=batch,
+        loss_and_grad=lambda constants, *rest: constants["network"].loss_and_grad(*rest),
+        evaluate=evaluate,
+        tokens_per_step=batch_size * context,
+        constants={"tokens": corpus.train, "network": network},
+        carry=carry,
+        frozen=("input", "body") if settings.freeze_body else (),
+        table_shards=settings.table_shards,
+        row_sharded=row_sharded,
+        variants=variants | {"head": network.head.spec},
+        facts={
+            "vocab_size": len(vocabulary),
+            "data_checksum": corpus.checksum(),
+            "parameters": sum(math.prod(leaf.shape) for leaf in shapes),
+            "perplexity_is_upper_bound": not network.head.normalized,
+        },
+        assets=assets,
+        tables=tables,
+    )
+
+
+def _new_network(
+    settings: LanguageModelSettings, vocabulary: Vocabulary, history: History
+) -> tuple[Network, Params]:
+    body, options = make_body(settings), {}
+    if settings.word_vectors:
+        earlier = history.open_run(settings.word_vectors)
+        options["vectors"] = warm_start.word_vectors(earlier, vocabulary)
+    head = heads.make(
+        settings.head,
+        counts=vocabulary.counts,
+        dim=body.output_dim,
+        words=vocabulary.words,
+        **options,
+    )
+    network = assemble(settings, vocabulary.words, body, head)
+    if not settings.init_from:
+        return network, {}
+    return warm_start.inherit(history.open_run(settings.init_from), settings, network, vocabulary)
+
+
+def _row_sharded(settings: LanguageModelSettings) -> tuple[tuple[str, str], ...]:
+    if settings.table_shards == 1:
+        return ()
+    tables = (("input", "embedding"), ("head", "bias"), ("head", "embedding"))
+    return tables[:2] if settings.tie_embeddings else tables
+
+
+def _evaluate(model: LanguageModel, corpus: Corpus, seed: int, final: bool) -> Evaluation:
+    scalars, images = model.diagnose(corpus.valid)
+    scalars["valid/perplexity"] = model.surprise(corpus.valid).perplexity()
+    if not final:
+        return Evaluation(scalars, images=images)
+    test = model.surprise(corpus.test)
+    return Evaluation(
+        scalars | model.metrics("test", test),
+        curves={"test/perplexity_by_rank": test.by_rank()},
+        images=images,
+        texts={"sample": model.generate("", length=SAMPLE_LENGTH, seed=seed)},
+    )

@@ -1,0 +1,64 @@
+"""What a new run takes from earlier ones: `init_from` and `word_vectors`."""
+
+import dataclasses
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from softmax_lab.data.vocabulary import Vocabulary
+from softmax_lab.errors import require
+from softmax_lab.tasks.language_model import saved_runs
+from softmax_lab.tasks.language_model.network import Network
+from softmax_lab.tasks.language_model.settings import LanguageModelSettings
+from softmax_lab.tasks.task import Params, SavedRun
+
+
+def word_vectors(saved: SavedRun, vocabulary: Vocabulary) -> np.ndarray:
+    """The earlier run's input embedding of each word, and its `<unk>` for a word that it lacks."""
+    ids = saved_runs.vocabulary(saved).encode(vocabulary.words)
+    require(
+        "embedding" in saved.params["input"],
+        "word_vectors needs a run that was trained with input_layer=embedding.",
+    )
+    return np.asarray(saved.params["input"]["embedding"])[ids]
+
+
+def inherit(
+    saved: SavedRun, settings: LanguageModelSettings, network: Network, vocabulary: Vocabulary
+) -> tuple[Network, Params]:
+    """The network, and the parts of its parameters that the earlier run supplies, unpadded.
+
+    The earlier head goes on, with its own tables, if the settings ask for the same one. Heads with
+    one row a word also take over each other's weights, unless the aim is to fit a new head to a
+    frozen body.
+    """
+    theirs, size = saved_runs.vocabulary(saved), len(vocabulary)
+    require(
+        list(theirs.words) == list(vocabulary.words),
+        f"The run in init_from has another vocabulary ({len(theirs):,} words; this one has "
+        f"{size:,}). Give the data.* settings that it was trained with.",
+    )
+    source, earlier = saved_runs.network(saved, theirs), cast(LanguageModelSettings, saved.settings)
+    params = {part: saved.params[part] for part in ("input", "body")}
+    if "embedding" in params["input"]:
+        params["input"] = {"embedding": params["input"]["embedding"][:size]}
+    wanted = jax.eval_shape(network.init, jax.random.key(0))
+    require(
+        all(_shapes(params[part]) == _shapes(wanted[part]) for part in params),
+        f"The run in init_from has parameters of other shapes. Give its model={earlier.model}, "
+        f"input_layer={earlier.input_layer} and attention.* settings.",
+    )
+    same = source.head.spec == network.head.spec and earlier.word_vectors == settings.word_vectors
+    by_word = source.head.tieable and network.head.tieable
+    if same or (by_word and not network.frozen):
+        head = source.head_params(saved.params)
+        params["head"] = {
+            name: head[name][:size] if by_word and name in ("embedding", "bias") else head[name]
+            for name in wanted["head"]
+        }
+    return dataclasses.replace(network, head=source.head) if same else network, params
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.shape, tree)
