@@ -1,0 +1,83 @@
+"""Where to cut a vocabulary into frequency bands: the cost model of Grave et al. (2017)."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from softmax_lab.errors import require
+
+NARROWEST = 4
+"""Narrower tails than this fail to learn even a small known distribution."""
+FIRST_CUT = 2000
+"""With `GROWTH`, holds perplexity, which cost alone would give away: cut i is ≥ 2000 · 4^i."""
+GROWTH = 4
+_GRID = 128
+
+
+class CostModel(NamedTuple):
+    """Seconds to train a softmax over k words for B tokens of width w.
+
+    `g = fixed + per_product · (w + softmax_width) · max(k·B, floor)`: the exponentials cost as much
+    as `softmax_width` further columns would, and below `floor` logits a device is not kept busy.
+    """
+
+    fixed: float = 2e-4
+    per_product: float = 2e-11
+    softmax_width: float = 26.0
+    floor: float = 1e4
+
+    def seconds(self, words: np.ndarray, tokens: np.ndarray | int, width: int) -> np.ndarray:
+        """g(k, B) at this width."""
+        logits = np.maximum(words * tokens, self.floor)
+        return self.fixed + self.per_product * (width + self.softmax_width) * logits
+
+
+def tail_widths(dim: int, tails: int, div_value: float) -> tuple[int, ...]:
+    """`floor(dim / div_value ** i)` for the tails i = 1, 2, …"""
+    return tuple(int(dim // div_value**i) for i in range(1, tails + 1))
+
+
+def cheapest(
+    counts: np.ndarray,
+    dim: int,
+    *,
+    div_value: float = 4.0,
+    tokens: int = 2048,
+    model: CostModel = CostModel(),  # noqa: B008
+) -> tuple[int, ...]:
+    """The cutoffs that minimise `g(k_head + J, B) + Σ_i g(k_i, p_i B)`, by dynamic programming."""
+    size = len(counts)
+    if size <= FIRST_CUT:
+        return ()
+    cuts = np.unique(np.geomspace(FIRST_CUT, size, _GRID).round().astype(np.int64))
+    cuts = np.union1d(cuts, [cut for i in range(16) if (cut := FIRST_CUT * GROWTH**i) < size])
+    covered = np.cumsum(np.sort(counts)[::-1] / counts.max())
+    covered = covered[cuts - 1] / covered[-1]
+    words, shares = cuts - cuts[:, None], covered - covered[:, None]
+
+    # cost[b] is the least for words before cuts[b], with as many tails as the loop has reached.
+    paths: list[tuple[int, ...]] = [()] * len(cuts)
+    cost = model.seconds(cuts, tokens, dim)
+    best, choice = cost[-1], paths[-1]
+    for i, width in enumerate(tail_widths(dim, 8, div_value)):
+        if width < NARROWEST or FIRST_CUT * GROWTH**i >= size:
+            break
+        entry_and_projection = model.per_product * tokens * dim * (1 + width)
+        options = cost[:, None] + model.seconds(words, shares * tokens, width)
+        options[(words <= 0) | (cuts[:, None] < FIRST_CUT * GROWTH**i)] = np.inf
+        cost = options.min(axis=0) + entry_and_projection
+        paths = [(*paths[a], int(cuts[a])) for a in options.argmin(axis=0)]
+        if cost[-1] < best:
+            best, choice = cost[-1], paths[-1]
+    return choice
+
+
+def bands(cutoffs: tuple[int, ...], size: int) -> list[tuple[int, int]]:
+    """The `(start, stop)` ranks of each band, the most frequent first."""
+    edges = list(itertools.pairwise((0, *cutoffs, size)))
+    require(
+        all(start < stop for start, stop in edges),
+        f"cutoffs must rise strictly, from 1 to at most {size - 1} (V - 1), not {cutoffs}.",
+    )
+    return edges

@@ -1,0 +1,139 @@
+"""Differentiated softmax (Chen, Grangier and Auli, 2015).
+
+Words fall into frequency blocks, and rarer blocks have narrower vectors. One softmax covers them
+all. Block i reads its own slice of h or, as in Grave et al. (2017), a projection of all of h.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from softmax_lab.errors import require
+from softmax_lab.heads import fused
+from softmax_lab.heads.base import Head, Hidden, Key, Params, static
+from softmax_lab.heads.counts import by_frequency, inverse, unigram
+from softmax_lab.heads.cutoffs import FIRST_CUT, GROWTH, NARROWEST, bands
+from softmax_lab.heads.full import block_scores, block_sweep, init_table, log_table
+from softmax_lab.heads.streaming import Sweep
+from softmax_lab.heads.tokens import Tokens, linear
+
+
+def differentiated(
+    counts: np.ndarray,
+    dim: int,
+    *,
+    cutoffs: tuple[int, ...] | None = None,
+    widths: tuple[int, ...] | None = None,
+    project: bool = False,
+) -> Head:
+    """One softmax in which rarer words have narrower vectors (Chen et al., 2015)."""
+    size = len(counts)
+    if cutoffs is None:
+        cutoffs = default_cutoffs(size, dim, project) if widths is None else ()
+    blocks = len(bands(cutoffs, size))
+    widths = halving_widths(dim, blocks, project) if widths is None else widths
+    require(
+        len(widths) == blocks and min(widths) >= 1,
+        f"cutoffs {cutoffs} make {blocks} blocks, so widths needs {blocks} entries of at least 1, "
+        f"not {widths}.",
+    )
+    if project:
+        require(max(widths) <= dim, f"Projected widths must be at most dim, {dim}: {widths}")
+    else:
+        require(sum(widths) == dim, f"Sliced widths must sum to dim, {dim}: {widths}")
+    ids = by_frequency(counts)
+    return Differentiated(
+        vocab_size=size,
+        dim=dim,
+        cutoffs=cutoffs,
+        widths=widths,
+        project=project,
+        ids=jnp.asarray(ids),
+        ranks=jnp.asarray(inverse(ids)),
+        initial_bias=log_table(unigram(counts)[ids]),
+    )
+
+
+def halving_widths(dim: int, blocks: int, project: bool) -> tuple[int, ...]:
+    """Widths that halve from block to block: from `dim` if projected, else summing to `dim`."""
+    if project:
+        return tuple(dim >> i for i in range(blocks))
+    rest = [dim * 2**i // (2**blocks - 1) for i in reversed(range(blocks - 1))]
+    return (dim - sum(rest), *rest)
+
+
+def default_cutoffs(size: int, dim: int, project: bool) -> tuple[int, ...]:
+    """A block for each fourfold rise in rank, while a third of the words and some width remain."""
+    cutoffs: list[int] = []
+    while 1.5 * (cut := FIRST_CUT * GROWTH ** len(cutoffs)) <= size and (
+        halving_widths(dim, len(cutoffs) + 2, project)[-1] >= NARROWEST
+    ):
+        cutoffs.append(cut)
+    return tuple(cutoffs)
+
+
+class Differentiated(Head):
+    """Parameters `{"block_0": {"embedding": [k_0, w_0], "bias": [k_0]}, …}`, by falling frequency.
+
+    A projected block that is narrower than h also has a `"projection"`, `[w, d]`.
+    """
+
+    cutoffs: tuple[int, ...] = static()
+    widths: tuple[int, ...] = static()
+    project: bool = static()
+    ids: Array
+    ranks: Array
+    initial_bias: Array
+
+    def init(self, key: PRNGKeyArray) -> dict[str, Any]:
+        params = {}
+        for i, ((start, stop), width) in enumerate(zip(self._bands(), self.widths, strict=True)):
+            table_key, projection_key = jax.random.split(jax.random.fold_in(key, i))
+            block = {
+                "embedding": init_table(table_key, stop - start, width),
+                "bias": jnp.array(self.initial_bias[start:stop]),
+            }
+            if self.project and width < self.dim:
+                block["projection"] = init_table(projection_key, width, self.dim)
+            params[f"block_{i}"] = block
+        return params
+
+    def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
+        ranks = jnp.where(tokens.targets < 0, -1, self.ranks[tokens.targets])
+        return fused.loss(self._blocks(params, tokens.hidden), ranks, tokens.shares)
+
+    def log_probs(self, params: Params, hidden: Hidden, targets: Array) -> Array:
+        return fused.log_probs(self._blocks(params, hidden), self.ranks[targets])
+
+    def scores(self, params: Params, hidden: Hidden, ids: Array) -> Array:
+        ranks, scores = self.ranks[ids], jnp.zeros(ids.shape, hidden.dtype)
+        for block, (start, stop) in zip(self._blocks(params, hidden), self._bands(), strict=True):
+            logits = block_scores(block, jnp.clip(ranks, start, stop - 1) - start)
+            scores = jnp.where(ranks >= start, logits, scores)
+        return scores
+
+    def sweeps(self, params: Params, hidden: Hidden) -> list[Sweep]:
+        return [
+            block_sweep(block, stop - start, self.ids[start:stop])
+            for block, (start, stop) in zip(
+                self._blocks(params, hidden), self._bands(), strict=True
+            )
+        ]
+
+    def _bands(self) -> list[tuple[int, int]]:
+        return bands(self.cutoffs, self.vocab_size)
+
+    def _blocks(self, params: Params, hidden: Hidden) -> list[fused.Block]:
+        blocks = []
+        for i, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *self.widths]))):
+            own = params[f"block_{i}"]
+            if "projection" in own:
+                features = linear(hidden, own["projection"]).astype(hidden.dtype)
+            else:
+                features = hidden if self.project else hidden[:, start:stop]
+            blocks.append(fused.Block(features, own["embedding"], own["bias"]))
+        return blocks

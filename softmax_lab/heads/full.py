@@ -1,0 +1,101 @@
+"""The exact softmax: `p(w) = exp(z_w) / Z`, with `z_w = h·W_w + b_w`."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from softmax_lab.errors import require
+from softmax_lab.heads import fused
+from softmax_lab.heads.base import Head, Hidden, Key, Params
+from softmax_lab.heads.counts import unigram
+from softmax_lab.heads.sharding import compiled
+from softmax_lab.heads.streaming import Sweep, rows_of
+from softmax_lab.heads.tokens import Tokens, flatten, linear
+
+
+@compiled
+def linear_cross_entropy(
+    hidden: Any, embedding: Any, targets: Any, bias: Any = None, weights: Any = None
+) -> Float[Array, ""]:
+    """The mean cross-entropy of `hidden @ embedding.T + bias`, without holding those logits.
+
+    `embedding` is `[V, d]`. A position with weight 0 or a negative target is masked.
+    """
+    require(embedding.ndim == 2, f"embedding must be [V, d], not {embedding.shape}.")
+    size, dim = embedding.shape
+    if bias is not None:
+        require(bias.shape == (size,), f"bias must have shape ({size},), not {bias.shape}.")
+    tokens = flatten(hidden, targets, weights, vocab_size=size, dim=dim)
+    return fused.loss([fused.Block(tokens.hidden, embedding, bias)], tokens.targets, tokens.shares)
+
+
+def full(counts: np.ndarray, dim: int) -> Head:
+    """The exact softmax, fused with its linear layer."""
+    return Full(vocab_size=len(counts), dim=dim, initial_bias=log_table(unigram(counts)))
+
+
+def log_table(values: np.ndarray) -> Array:
+    """Logarithms, taken in float64 and kept as a head's table."""
+    return jnp.asarray(np.log(values), jnp.float32)
+
+
+def init_table(key: PRNGKeyArray, rows: int, width: int) -> Float[Array, "rows width"]:
+    """Random rows of about unit length."""
+    return jax.random.normal(key, (rows, width), jnp.float32) * width**-0.5
+
+
+def block_sweep(block: fused.Block, size: int, ids: Array | None = None) -> Sweep:
+    """The logits of a block's first `size` rows."""
+
+    def logits(start: Any, count: int) -> Array:
+        products = linear(block.features, rows_of(block.table, start, count))
+        return products if block.bias is None else products + rows_of(block.bias, start, count)
+
+    return Sweep(size, logits, ids)
+
+
+def block_scores(block: fused.Block, rows: Int[Array, "tokens m"]) -> Float[Array, "tokens m"]:
+    """The logits of each token's own few rows of a block."""
+    products = jnp.sum(block.features[:, None] * block.table[rows], axis=-1)
+    return products if block.bias is None else products + block.bias[rows]
+
+
+class Full(Head):
+    """Parameters `{"embedding": [V, d], "bias": [V]}`. Rows past V, if any, are ignored."""
+
+    initial_bias: Array
+
+    tieable: ClassVar[bool] = True
+
+    def init(self, key: PRNGKeyArray) -> dict[str, Any]:
+        embedding = init_table(key, self.vocab_size, self.dim)
+        return {"embedding": embedding, "bias": jnp.array(self.initial_bias)}
+
+    def block(self, params: Params, hidden: Hidden) -> fused.Block:
+        """The logits whose softmax is the head's distribution."""
+        self.check(params)
+        return fused.Block(hidden, params["embedding"], params["bias"])
+
+    def check(self, params: Params) -> None:
+        """Refuses a table that is too short, whose last row would stand in for the missing ones."""
+        shape = params["embedding"].shape
+        require(
+            shape[0] >= self.vocab_size and shape[1:] == (self.dim,),
+            f"params['embedding'] must have shape {(self.vocab_size, self.dim)}, not {shape}.",
+        )
+
+    def sweeps(self, params: Params, hidden: Hidden) -> list[Sweep]:
+        return [block_sweep(self.block(params, hidden), self.vocab_size)]
+
+    def scores(self, params: Params, hidden: Hidden, ids: Array) -> Array:
+        return block_scores(self.block(params, hidden), ids)
+
+    def log_probs(self, params: Params, hidden: Hidden, targets: Array) -> Array:
+        return fused.log_probs([self.block(params, hidden)], targets, words=self.vocab_size)
+
+    def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
+        blocks = [self.block(params, tokens.hidden)]
+        return fused.loss(blocks, tokens.targets, tokens.shares, words=self.vocab_size)

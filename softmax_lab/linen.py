@@ -1,0 +1,106 @@
+"""A head as a Flax module, for a model of your own."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from softmax_lab import heads
+from softmax_lab.errors import require
+from softmax_lab.heads.base import from_state, to_state
+
+__all__ = ["Head"]
+
+
+class Head(nn.Module):
+    """`Head("tree", vocab_size=V)(hidden, targets)` is the loss. It has `heads.Head`'s methods.
+
+    The head's tables live in the collection `"tables"`. Save them with `"params"`, and pass both to
+    `apply`. A head that samples draws from the stream `"sampling"` unless it is given a `key`.
+
+    Attributes:
+        spec: A call string.
+        vocab_size: V.
+        counts: Each id's frequency. Without them, all ids count as equally frequent.
+        words: The spellings, for the character heads.
+        vectors: Word vectors, for clustered classes and trees.
+    """
+
+    spec: str = "full"
+    vocab_size: int | None = None
+    counts: Any = None
+    words: Sequence[str] | None = None
+    vectors: Any = None
+
+    def __call__(
+        self, hidden: Array, targets: Array, weights: Any = None, key: Any = None
+    ) -> Array:
+        return self.loss(hidden, targets, weights, key)
+
+    def loss(self, hidden: Array, targets: Array, weights: Any = None, key: Any = None) -> Array:
+        """The training objective."""
+        head, params = self.unwrap(hidden.shape[-1])
+        if key is None and head.stochastic:
+            key = self.make_rng("sampling")
+        return head.loss(params, hidden, targets, weights, key)
+
+    def log_prob(self, hidden: Array, targets: Array) -> Array:
+        """The exact log p(target)."""
+        return self._call("log_prob", hidden, targets)
+
+    def log_softmax(self, hidden: Array) -> Array:
+        """The log-probability of every word."""
+        return self._call("log_softmax", hidden)
+
+    def score(self, hidden: Array, ids: Array) -> Array:
+        """log p of a few ids, up to a constant a row."""
+        return self._call("score", hidden, ids)
+
+    def top_k(self, hidden: Array, k: int, exclude: Any = None) -> tuple[Array, Array]:
+        """`(log_probs, ids)` of the likeliest words."""
+        return self._call("top_k", hidden, k, exclude)
+
+    def sample(self, hidden: Array, key: Any, temperature: Any = 1.0) -> Array:
+        """One id for each hidden vector."""
+        return self._call("sample", hidden, key, temperature)
+
+    def unwrap(self, dim: int) -> tuple[heads.Head, Any]:
+        """The functional head and its parameters, for hidden vectors of this width."""
+        if self.is_initializing() and not self.has_variable("tables", "layout"):
+            self._create(dim)
+        require(
+            self.has_variable("tables", "layout"),
+            'linen.Head needs its tables: give apply the collection "tables" that init returned.',
+        )
+        tables = dict(self.variables["tables"])
+        (layout,) = tables.pop("layout")
+        return from_state(json.loads(layout), tables), self.variables["params"]
+
+    def _create(self, dim: int) -> None:
+        require(
+            self.vocab_size is not None or self.counts is not None,
+            "linen.Head needs vocab_size or counts.",
+        )
+        counts = np.ones(max(self.vocab_size or 0, 0)) if self.counts is None else self.counts
+        require(
+            self.vocab_size in (None, len(counts)),
+            f"vocab_size is {self.vocab_size}, but counts has {len(counts)} entries.",
+        )
+        head = heads.make(self.spec, counts=counts, dim=dim, words=self.words, vectors=self.vectors)
+        layout, tables = to_state(head)
+        # The sizes must be known while tracing, and be saved by any checkpointer. A key is both.
+        tables["layout"] = {json.dumps(layout): jnp.zeros((), jnp.int32)}
+        for collection, arrays in [
+            ("tables", tables),
+            ("params", head.init(self.make_rng("params"))),
+        ]:
+            for name, value in arrays.items():
+                self.put_variable(collection, name, value)
+
+    def _call(self, method: str, hidden: Array, *arguments: Any) -> Any:
+        head, params = self.unwrap(hidden.shape[-1])
+        return getattr(head, method)(params, hidden, *arguments)
