@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from softmax_lab.head_file import load_head, save_head
+    from softmax_lab.studies.random_search import random_search
     from softmax_lab.tasks.config import default_config, load_config
     from softmax_lab.training.run import train
 
 __version__ = "0.1.0"
-__all__ = ["default_config", "load_config", "load_head", "save_head", "train"]
+__all__ = ["default_config", "load_config", "load_head", "random_search", "save_head", "train"]
 
 _MODULES = ("attention", "formal", "heads", "linen", "optim")
 _HOMES = {
     "default_config": "tasks.config",
     "load_config": "tasks.config",
     "load_head": "head_file",
+    "random_search": "studies.random_search",
     "save_head": "head_file",
     "train": "training.run",
 }

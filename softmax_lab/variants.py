@@ -13,6 +13,7 @@ import math
 import numbers
 import types
 import typing
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
@@ -90,9 +91,10 @@ def convert(value: Any, annotation: Any, name: str) -> Any:
         require(is_number and value % 1 == 0, f"{name} must be a whole number, not {value!r}.")
         return int(value)
     elif annotation is float:
-        require(
-            is_number and math.isfinite(value), f"{name} must be a finite number, not {value!r}."
+        finite = is_number and (
+            abs(value) < 2**1023 if type(value) is int else math.isfinite(value)
         )
+        require(finite, f"{name} must be a finite number, not {value!r}.")
         return float(value)
     elif annotation in _NOUNS:
         require(
@@ -217,7 +219,8 @@ def _malformed(text: str, cause: str) -> InputError:
 def _syntax_tree(text: str) -> ast.expr:
     require(len(text) <= MAX_LENGTH, f"A call string has at most {MAX_LENGTH:,} characters.")
     try:
-        return ast.parse(text.strip(), mode="eval").body
+        with warnings.catch_warnings(action="ignore"):  # Python's advice on its own syntax.
+            return ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise _malformed(text, "it is not a call string") from None
 

@@ -1,9 +1,10 @@
 """A task small enough to compile in a moment: it fits a table of rows to fixed targets.
 
-Tests load it as a user loads a variant, with `--import`.
+Importing this file registers the task. It is also a config file, and a file for `--import`.
 """
 
 import dataclasses
+import json
 import os
 import signal
 
@@ -11,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import softmax_lab
 from softmax_lab import optim, tasks
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import Evaluation, Task
+from softmax_lab.training.saved_run import open_run
 from softmax_lab.variants import Registry
 
 
@@ -118,6 +121,29 @@ def build(settings, history):
         assets={"words": ["a", "b"]},
         tables={"order": np.arange(3), "nested": {"none": np.zeros(0, np.int32)}},
     )
+
+
+def config(**overrides):
+    """The toy's config; `data__rows` stands for `data.rows`."""
+    return softmax_lab.load_config(
+        __file__, {k.replace("__", "."): v for k, v in overrides.items()}
+    )
+
+
+def train(workdir, **overrides):
+    return softmax_lab.train(config(**overrides), workdir)
+
+
+def command(name, workdir, *flags):
+    """The arguments of a command that takes the toy's config."""
+    return [name, f"--import={__file__}", f"--config={__file__}", f"--workdir={workdir}", *flags]
+
+
+def record(workdir):
+    """Every weight in the newest checkpoint, and every logged value that is not a time."""
+    params = jax.tree.map(lambda leaf: leaf.tobytes(), open_run(workdir).params)
+    rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    return params, [{k: v for k, v in row.items() if "second" not in k} for row in rows]
 
 
 def get_config():

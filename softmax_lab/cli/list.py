@@ -8,11 +8,15 @@ from pathlib import Path
 from softmax_lab.training.terminal import plain
 
 REGISTRIES = {
+    "head": "softmax_lab.heads.registry:HEADS",
+    "head.proposal": "softmax_lab.heads.proposals:PROPOSALS",
     "model": "softmax_lab.models:BODIES",
     "input_layer": "softmax_lab.models.inputs:INPUT_LAYERS",
     "attention.scaling": "softmax_lab.attention.scalings:SCALINGS",
     "attention.normalizer": "softmax_lab.attention.normalizers:NORMALIZERS",
     "language": "softmax_lab.formal.languages:LANGUAGES",
+    "model (formal_language)": "softmax_lab.tasks.formal_models:MODELS",
+    "model (scratchpad)": "softmax_lab.tasks.scratchpad:MODELS",
     "formal.construct": "softmax_lab.formal.constructions:CONSTRUCTIONS",
     "optimizer": "softmax_lab.training.optimizers:OPTIMIZERS",
     "schedule": "softmax_lab.training.schedules:SCHEDULES",

@@ -19,6 +19,8 @@ from softmax_lab.training.terminal import say
 
 COMMANDS = {
     "train": "train a config, or resume its run",
+    "sweep": "train many settings, here or on Slurm",
+    "report": "compare the runs in a folder",
     "evaluate": "score a run on its test data or on a text file",
     "generate": "continue a prompt with a trained language model",
     "list": "show the bundled configs and every variant",

@@ -1,8 +1,10 @@
 """Trains a config. The same command resumes a run that was stopped."""
 
 import argparse
+import contextlib
 import os
 import shlex
+import sys
 
 from softmax_lab.cli import flags
 from softmax_lab.errors import ExitCode, require
@@ -23,7 +25,10 @@ def run(args: argparse.Namespace) -> int:
         _join_hosts(args.coordinator, args.num_processes, args.process_id)
     from softmax_lab import load_config, train
 
-    summary = train(load_config(args.config, args.overrides), args.workdir)
+    config = load_config(args.config, args.overrides)
+    if config.get("replicas", 1) > 1 and not config.devices and not args.coordinator:
+        _split_cpu(config.replicas)
+    summary = train(config, args.workdir)
     if not args.process_id:
         _show(summary, args.workdir)
     return ExitCode[summary["status"].upper()]
@@ -46,6 +51,19 @@ def _join_hosts(coordinator: str | None, count: int | None, index: int | None) -
         cluster_detection_method="deactivate",
         coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
     )
+
+
+def _split_cpu(replicas: int) -> None:
+    """Makes each core a device: on one device, the tiny steps of replicas would use one core."""
+    import jax
+
+    chosen = (
+        "device_count" in os.environ.get("XLA_FLAGS", "") or "JAX_NUM_CPU_DEVICES" in os.environ
+    )
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if not chosen:
+        with contextlib.suppress(RuntimeError):  # A file given to --import has started JAX.
+            jax.config.update("jax_num_cpu_devices", min(replicas, cores))
 
 
 def _show(summary: dict, workdir: str) -> None:

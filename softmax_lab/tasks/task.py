@@ -44,6 +44,8 @@ class Task:
         evaluate: `(params, final) -> Evaluation`. With replicas, `params` leads with their axis.
             `final` is true once, after the last step.
         tokens_per_step: Tokens that one step reads, over all replicas.
+        initial_params: Parameters to start from in place of those of `init`. With replicas, each
+            leaf leads with their axis.
         constants: Arrays that the traced functions need, passed as arguments so that they are not
             baked into the program.
         carry: The state that one batch hands to the next, as it is before the first. Each leaf
@@ -65,6 +67,7 @@ class Task:
     loss_and_grad: Callable[[Any, Params, Any, Any, PRNGKeyArray], tuple[Array, Params, Any]]
     evaluate: Callable[[Params, bool], Evaluation]
     tokens_per_step: int
+    initial_params: Params | None = None
     constants: Any = ()
     carry: Any = ()
     frozen: tuple[str, ...] = ()

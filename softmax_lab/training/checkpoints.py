@@ -132,7 +132,10 @@ def _verified_manifest(path: Path) -> dict[str, Any] | None:
     try:
         manifest = dict(json.loads((path / "manifest.json").read_bytes()))
         stored = manifest.pop("sha256")
-        return manifest if stored.items() <= _checksums(path, manifest).items() else None
+        # A file that was added since, as a file browser does, is no damage.
+        found = _checksums(path, manifest)
+        intact = all(stored[name] == found[name] for name in ("manifest", *stored))
+        return manifest if intact else None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 

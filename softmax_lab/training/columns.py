@@ -19,11 +19,6 @@ def columns(config: Mapping[str, Any], call_strings: Mapping[str, str]) -> dict[
     return {key: tuple(value) if isinstance(value, list) else value for key, value in flat.items()}
 
 
-def without_bookkeeping(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The columns that the seeds of one experiment share."""
-    return {key: value for key, value in flat.items() if key not in BOOKKEEPING}
-
-
 def _call_columns(key: str, call: variants.Call) -> dict[str, Any]:
     flat: dict[str, Any] = {key: call.name}
     for name, value in call.arguments.items():

@@ -54,7 +54,7 @@ class Placement:
 
         def place(path: tuple[Any, ...], leaf: Any) -> Sharding:
             names = tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
-            if names[0] == "tally":
+            if names[0] == "tally" and jax.process_count() > 1:  # Each host reads all of it.
                 return whole
             if self.task.replicas or names[0] == "carry":
                 return by_data if leaf.ndim else whole
@@ -75,27 +75,29 @@ class Placement:
 
 def choose_placement(settings: Settings, task: Task) -> Placement:
     """Uses `settings.devices`, or else the most devices that divide the batch or the replicas."""
-    key, size = (
-        ("replicas", task.replicas) if task.replicas else ("batch_size", settings.batch_size)
-    )
-    asked, present = settings.devices, jax.device_count()
-    require(
-        asked <= present,
-        f"devices={asked}, but JAX sees {present}. Lower it, or set it to 0 (auto).",
-    )
+    present = jax.device_count()
     if jax.process_count() > 1:
-        require(asked in (0, present), f"Several hosts use all {present} devices: set devices=0.")
-        asked = present
-    fits = [n for n in range(1, present + 1) if size % (n // math.gcd(n, task.table_shards)) == 0]
+        require(
+            settings.devices in (0, present), f"Hosts use all {present} devices: set devices=0."
+        )
+        settings = dataclasses.replace(settings, devices=present)
+    return Placement(task, *split_devices(settings, task, present))
+
+
+def split_devices(settings: Settings, task: Task, present: int) -> tuple[int, int]:
+    """The sizes of the "data" and "vocab" axes, where `present` devices are there to be used."""
+    asked, shards = settings.devices, task.table_shards
+    require(asked <= present, f"devices={asked}, but JAX sees {present}. Lower it, or set it to 0.")
+    key = "replicas" if task.replicas else "batch_size"
+    size = task.replicas or settings.batch_size
+    fits = [n for n in range(1, present + 1) if size % (n // math.gcd(n, shards)) == 0]
     if asked and asked not in fits:
         raise InputError(
-            f"{key}={size} cannot be divided evenly over devices={asked}. Make {key} a multiple of "
-            f"{asked // math.gcd(asked, task.table_shards)}, or use this many devices: "
-            f"{', '.join(map(str, fits))}."
+            f"{key}={size} does not divide evenly over devices={asked}. Make {key} a multiple of "
+            f"{asked // math.gcd(asked, shards)}, or set devices to one of {fits}."
         )
     count = asked or fits[-1]
-    vocab = math.gcd(count, task.table_shards)
-    return Placement(task, count // vocab, vocab)
+    return count // math.gcd(count, shards), math.gcd(count, shards)
 
 
 def split_batch(batch: Any) -> Any:

@@ -17,8 +17,6 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from softmax_lab.training.run_folder import to_json
-
 PATTERN = "events.out.tfevents.*"
 
 
@@ -32,13 +30,13 @@ class EventFile:
         # This makes TensorBoard forget what an earlier launch logged past its last checkpoint.
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
-    def hparams(self, columns: Mapping[str, Any], *, group: Mapping[str, Any]) -> None:
-        """The run's row in the HParams table. Runs with an equal `group` share a row."""
+    def hparams(self, columns: Mapping[str, Any]) -> None:
+        """The run's row in the HParams table. Runs with equal columns share a row."""
         values = {
             key: value if isinstance(value, int | float) else str(value)
             for key, value in columns.items()
         }
-        trial = hashlib.sha256(to_json(sorted(group.items())).encode(errors="replace")).hexdigest()
+        trial = hashlib.sha256(ascii(sorted(values.items())).encode()).hexdigest()
         self._write(Event(summary=hparams_pb(values, trial_id=trial[:12])))
 
     def scalar(self, tag: str, value: float, step: int) -> None:

@@ -32,7 +32,7 @@ class Loop:
         self._step, self._seconds = plan.start, recorder.summary["seconds"]
         self._logged = (self._step, self._seconds)
         self._clock = time.perf_counter()
-        self._audit = jax.jit(plan.trainer.audit, out_shardings=plan.placement.sharding())
+        self._audit = jax.jit(plan.trainer.audit, out_shardings=plan.shardings.tally)
         self._bar = progress_bar(visible=is_writer())
         self._bar_id = self._bar.add_task(
             "", total=plan.given.steps, completed=plan.start, status=""

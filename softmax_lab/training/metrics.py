@@ -41,7 +41,9 @@ def read_rows(file: Path) -> list[Row]:
     return [row for row in rows if isinstance(row, dict) and "step" in row]
 
 
-def keep_rows(file: Path, wanted: Callable[[Row], bool]) -> None:
-    """Drops the other rows from a file."""
+def keep_rows(file: Path, wanted: Callable[[Row], bool]) -> list[Row]:
+    """Drops the other rows from a file, and returns these."""
+    rows = list(filter(wanted, read_rows(file)))
     if file.exists():
-        replace_file(file, "".join(to_json(row) + "\n" for row in filter(wanted, read_rows(file))))
+        replace_file(file, "".join(to_json(row) + "\n" for row in rows))
+    return rows

@@ -47,6 +47,11 @@ class Plan:
         """The number of steps already taken."""
         return self.checkpoint.step if self.checkpoint else 0
 
+    @property
+    def shardings(self) -> State:
+        """Where each leaf of the state lives."""
+        return jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
+
 
 def earlier_run(given: Settings, folder: RunFolder) -> dict[str, Any] | None:
     """The summary of the run that these settings continue, or None if they begin one."""
@@ -107,13 +112,13 @@ def _trace(trainer: Trainer, placement: Placement) -> tuple[State, jax.stages.Tr
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     with placement.active():
-        shapes = jax.eval_shape(trainer.init, trainer.inputs())
+        shapes = jax.eval_shape(trainer.init, trainer.inputs(), trainer.task.initial_params)
         shardings, whole = placement.state_shardings(shapes), placement.sharding()
         shapes = jax.tree.map(placed, shapes, shardings)
         advance = jax.jit(
             trainer.advance,
             in_shardings=(shardings, whole, whole, whole),
-            out_shardings=(shardings, whole),
+            out_shardings=(shardings, shardings.tally),
             donate_argnums=0,
         )
         inputs = jax.eval_shape(lambda inputs: inputs, trainer.inputs())

@@ -13,11 +13,11 @@ import softmax_lab
 from softmax_lab.tasks.task import Evaluation
 from softmax_lab.training import events, metrics
 from softmax_lab.training.checkpoints import discard_checkpoints
-from softmax_lab.training.columns import columns, without_bookkeeping
+from softmax_lab.training.columns import columns
 from softmax_lab.training.devices import is_writer
 from softmax_lab.training.plan import Plan
 from softmax_lab.training.run_folder import FORMAT_VERSION, to_json, to_plain
-from softmax_lab.training.terminal import format_number, say
+from softmax_lab.training.terminal import format_number, is_result, say
 
 
 class Recorder:
@@ -65,8 +65,8 @@ class Recorder:
             self._events.image(tag, pixels, step)
         for tag, text in found.texts.items():
             self._events.text(tag, text, step)
-        if means and step < self._plan.given.steps:
-            shown = [f"{tag} {format_number(means[tag])}" for tag in list(means)[:3]]
+        shown = [f"{tag} {format_number(means[tag])}" for tag in means if is_result(tag)]
+        if shown and step < self._plan.given.steps:
             say(f"step {step}: {', '.join(shown)}")
 
     def finish(self, training: Mapping[str, Any], found: Evaluation, diverged: Any) -> None:
@@ -102,17 +102,20 @@ class Recorder:
                 file.unlink()
         discard_checkpoints(folder.path, after=plan.start)
 
-        def stands(row: metrics.Row) -> bool:
-            # A run's last step is evaluated after its checkpoint, so that may happen again.
-            again = row["step"] == plan.given.steps and "train/loss" not in row
-            return row["step"] <= plan.start and not again
+        # A run's last step is evaluated after its checkpoint, so that may have to happen again.
+        first = min(plan.start + 1, plan.given.steps)
 
-        for name in ("metrics.jsonl", "replicas.jsonl"):
-            metrics.keep_rows(folder.path / name, stands)
-        self._events = events.EventFile(folder.path, plan.start + 1)
-        flat = columns(config, plan.variants)
-        self._events.hparams(flat, group=without_bookkeeping(flat))
+        def stands(row: metrics.Row) -> bool:
+            return row["step"] < first or (row["step"] == plan.start and "train/loss" in row)
+
+        metrics.keep_rows(folder.path / "replicas.jsonl", stands)
+        rows = metrics.keep_rows(folder.path / "metrics.jsonl", stands)
+        self._events = events.EventFile(folder.path, first)
+        self._events.hparams(columns(config, plan.variants))
         self._events.text("config", to_json(config, indent=2), plan.start)
+        for row in (row for row in rows if row["step"] == first):
+            for tag in row.keys() - {"step", "seconds"}:
+                self._events.scalar(tag, row[tag], first)
 
 
 def _versions() -> dict[str, str]:

@@ -36,8 +36,8 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     lock = locked(folder.path) if is_writer() else contextlib.nullcontext()
     with lock, explaining_memory(settings):
         plan = make_plan(settings, folder)
-        earlier = plan.earlier
-        if earlier and earlier["status"] == "finished" and plan.start == settings.steps:
+        earlier = plan.earlier or {"status": None}
+        if earlier["status"] == "finished" and earlier["step"] == plan.start == settings.steps:
             _tell(f"The run in {folder.path} has already finished.")
             return earlier
         verb = f"Resuming from step {plan.start}" if plan.start else "Training"
@@ -76,8 +76,8 @@ def _launch(plan: Plan) -> dict[str, Any]:
 def _first_state(plan: Plan, inputs: Inputs) -> State:
     if plan.checkpoint:
         return plan.checkpoint.restore(plan.shapes)
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, plan.shapes)
-    return jax.jit(plan.trainer.init, out_shardings=shardings)(inputs)
+    init = jax.jit(plan.trainer.init, out_shardings=plan.shardings)
+    return init(inputs, plan.trainer.task.initial_params)
 
 
 def _tell(message: str) -> None:

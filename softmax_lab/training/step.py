@@ -1,6 +1,7 @@
 """The training state, and the pure functions that create and advance it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,17 +64,17 @@ class Trainer:
         seed, log_every = np.int32(settings.seed), np.int32(min(settings.log_every, 2**31 - 1))
         return Inputs(self.task.constants, seed, np.float32(settings.learning_rate), log_every)
 
-    def init(self, inputs: Inputs) -> State:
-        """The state before the first step."""
+    def init(self, inputs: Inputs, initial_params: Params | None) -> State:
+        """The state before the first step. The task's `initial_params` come as an argument."""
 
-        def init_replica(key: PRNGKeyArray) -> State:
-            params = self.task.init(jax.random.fold_in(key, 0))
+        def init_replica(key: PRNGKeyArray, params: Params | None) -> State:
+            params = self.task.init(jax.random.fold_in(key, 0)) if params is None else params
             optimizer = OPTIMIZERS.bind(self.settings.optimizer)(inputs.learning_rate)
             tally = Tally(jnp.float32(0), jnp.int32(0), jnp.int32(0))
             return State(params, optimizer.init(self._trained(params)), self.task.carry, tally)
 
         # A weakly typed leaf would come back from a checkpoint, or from a step, as another type.
-        state = self._each_replica(init_replica, inputs.seed)
+        state = self._each_replica(init_replica, inputs.seed, initial_params)
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
 
     def advance(self, state: State, inputs: Inputs, start: Any, stop: Any) -> tuple[State, Tally]:
@@ -82,13 +83,12 @@ class Trainer:
         The tally is also returned on its own, to outlive the state that the next call consumes.
         """
 
-        def take(step: Array, state: State) -> State:
-            return self._each_replica(
-                lambda key, state: self._step(key, state, inputs, step), inputs.seed, state
-            )
+        def advance_replica(key: PRNGKeyArray, state: State) -> State:
+            step = functools.partial(self._step, key, inputs)
+            many = self.task.steps_per_call > 1
+            return jax.lax.fori_loop(start, stop, step, state) if many else step(start, state)
 
-        many = self.task.steps_per_call > 1
-        state = jax.lax.fori_loop(start, stop, take, state) if many else take(start, state)
+        state = self._each_replica(advance_replica, inputs.seed, state)
         return state, state.tally
 
     def audit(self, state: State, step: Any) -> Tally:
@@ -100,7 +100,7 @@ class Trainer:
         ]
         return _mark(state.tally, jnp.stack(finite).all(0), step)
 
-    def _step(self, key: PRNGKeyArray, state: State, inputs: Inputs, step: Array) -> State:
+    def _step(self, key: PRNGKeyArray, inputs: Inputs, step: Array, state: State) -> State:
         task, settings = self.task, self.settings
         batch_key, loss_key = jax.random.split(jax.random.fold_in(key, step + 1))
         batch = task.batch(inputs.constants, batch_key, step)
@@ -128,15 +128,15 @@ class Trainer:
     def _trained(self, tree: Params) -> Params:
         return {name: part for name, part in tree.items() if name not in self.task.frozen}
 
-    def _each_replica(self, function: Callable[..., State], seed: Any, *state: State) -> State:
-        """Calls `function(key, *state)` for each replica. A replica's key ignores their number."""
+    def _each_replica(self, function: Callable[..., State], seed: Any, tree: Any) -> State:
+        """Calls `function(key, tree)` for each replica, whose key is the same in any company."""
 
-        def run(replica: Any, *state: State) -> State:
-            return function(jax.random.fold_in(jax.random.key(seed), replica), *state)
+        def run(replica: Any, tree: Any) -> State:
+            return function(jax.random.fold_in(jax.random.key(seed), replica), tree)
 
         if self.task.replicas is None:
-            return run(0, *state)
-        return jax.vmap(run)(jnp.arange(self.task.replicas), *state)
+            return run(0, tree)
+        return jax.vmap(run)(jnp.arange(self.task.replicas), tree)
 
 
 def _mark(tally: Tally, finite: Array, step: Any) -> Tally:

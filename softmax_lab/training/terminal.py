@@ -35,8 +35,14 @@ def format_number(value: float | None) -> str:
     return f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.5g}"
 
 
+def is_result(metric: str) -> bool:
+    """Whether a metric measures a split of the data, as against the model's insides."""
+    return metric.startswith(("train/", "valid/", "test/", "text/"))
+
+
 def format_metrics(metrics: Mapping[str, float | None]) -> str:
-    """One line for each metric, with the values aligned."""
+    """One line for each result, with the values aligned."""
+    metrics = {name: value for name, value in metrics.items() if is_result(name)}
     width = max(map(len, metrics), default=0)
     return "\n".join(f"{name:{width}}  {format_number(value)}" for name, value in metrics.items())
 

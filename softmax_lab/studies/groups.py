@@ -1,0 +1,199 @@
+"""Reads the runs under a folder, and gathers the seeds of each setting."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from softmax_lab.errors import InputError, require
+from softmax_lab.training.columns import BOOKKEEPING, columns
+from softmax_lab.training.metrics import read_rows
+from softmax_lab.training.run_folder import RunFolder
+
+
+class Estimate(NamedTuple):
+    """A mean over `n` seeds, and half the width of its 95% interval, which is NaN for one seed."""
+
+    n: int
+    mean: float
+    margin: float
+
+
+def estimate(samples: Iterable[float | None]) -> Estimate:
+    """The mean and Student's t interval. A None, which stands for NaN or infinity, spoils both."""
+    values = np.array(list(samples), float)
+    n = len(values)
+    margin = stdtrit(n - 1, 0.975) * values.std(ddof=1) / np.sqrt(n) if n > 1 else np.nan
+    return Estimate(n, float(values.mean()) if n else np.nan, float(margin))
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What a report needs of a run folder."""
+
+    name: str
+    path: Path
+    seed: int
+    columns: Mapping[str, Any]
+    summary: Mapping[str, Any]
+
+    def samples(self, value: Any) -> list[Any]:
+        """A recorded value, or each of a list that has one for every replica, less the diverged."""
+        if not isinstance(value, list):
+            return [value]
+        return [v for i, v in enumerate(value) if i not in self.summary["diverged_replicas"]]
+
+    def finals(self) -> dict[str, list[Any]]:
+        """The final samples of each metric."""
+        values = self.summary["metrics"] | self.summary.get("replicas", {})
+        return {metric: self.samples(value) for metric, value in values.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The runs that differ only in their seed. `settings` is what sets them apart."""
+
+    settings: Mapping[str, Any]
+    runs: Sequence[Run]
+
+    @property
+    def finished(self) -> list[Run]:
+        """The runs that count towards the means."""
+        return [run for run in self.runs if run.summary["status"] == "finished"]
+
+    def counts(self) -> dict[str, int]:
+        """How many seeds, replicas included, finished, diverged or are still to finish."""
+        lost = sum(len(run.summary.get("diverged_replicas", ())) for run in self.finished)
+        seeds = {"finished": -lost, "diverged": lost, "interrupted": 0}
+        for run in self.runs:
+            seeds[run.summary["status"]] += run.columns.get("replicas") or 1
+        return dict(zip(("n", "diverged", "unfinished"), seeds.values(), strict=True))
+
+    def finals(self) -> dict[str, Estimate]:
+        """Each final metric."""
+        return _pool(pair for run in self.finished for pair in run.finals().items())
+
+    def curve(self, tag: str) -> dict[int, Estimate]:
+        """A final curve, such as accuracy by length."""
+        return _pool(
+            (int(x), run.samples(y))
+            for run in self.finished
+            for x, y in run.summary["curves"].get(tag, {}).items()
+        )
+
+    def histories(self) -> dict[str, list[tuple[int, float, Estimate]]]:
+        """For each metric, its step, mean training time and value each time that it was logged."""
+        logged = {}
+        for run in self.finished:
+            for file in ("metrics.jsonl", "replicas.jsonl"):  # Replicas replace their mean.
+                for row in read_rows(run.path / file):
+                    step, seconds = row.pop("step"), row.pop("seconds")
+                    logged |= {(m, step, run.name): (seconds, run.samples(row[m])) for m in row}
+        times = _pool((key[:2], [seconds]) for key, (seconds, _) in logged.items())
+        values = _pool((key[:2], samples) for key, (_, samples) in logged.items())
+        histories: dict[str, list[tuple[int, float, Estimate]]] = {}
+        for metric, step in sorted(values):
+            point = step, times[metric, step].mean, values[metric, step]
+            histories.setdefault(metric, []).append(point)
+        return histories
+
+
+def read_runs(root: Path) -> tuple[list[Run], dict[str, str]]:
+    """The runs under a folder, and by name the reason for each folder that cannot be read."""
+    require(root.is_dir(), f"There is no folder {root}.")
+    files = (file for name in ("summary.json", "point.json") for file in root.rglob(name))
+    runs, unread = [], {}
+    for path in sorted({file.parent for file in files}):
+        folder, name = RunFolder(path), str(path.relative_to(root)) if path != root else root.name
+        try:
+            if (summary := folder.summary()) is None:
+                raise InputError("It has not started.")
+            config = folder.read("config")
+            runs.append(
+                Run(name, path, config["seed"], columns(config, summary["variants"]), summary)
+            )
+        except InputError as error:
+            unread[name] = str(error)
+    reason = "".join(f" {name}: {why}" for name, why in list(unread.items())[:1])
+    require(runs, f"There is no run to report in {root}.{reason}")
+    return runs, unread
+
+
+def group_runs(runs: Sequence[Run]) -> tuple[list[Group], list[Run]]:
+    """The groups in order of their settings, and the runs that only repeat another's seed.
+
+    Runs on other data are never pooled. Keys such as `devices` count only where they were swept.
+    """
+    keys = [
+        key for key in _unique(k for run in runs for k in run.columns) if key not in BOOKKEEPING
+    ]
+    for key in BOOKKEEPING:
+        if _distinct(runs, [*keys, key], seed=True) > _distinct(runs, keys, seed=True):
+            keys.append(key)
+    runs = [
+        dataclasses.replace(
+            r, columns={**r.columns, "data_checksum": r.summary.get("data_checksum")}
+        )
+        for r in runs
+    ]
+    if _distinct(runs, [*keys, "data_checksum"]) > _distinct(runs, keys):
+        keys.append("data_checksum")
+    keys = [key for key in keys if _distinct(runs, [key]) > 1]
+
+    seeds: dict[tuple[Any, ...], dict[int, Run]] = {}
+    repeats = []
+    for run in sorted(runs, key=lambda run: run.summary["status"] != "finished"):
+        group = seeds.setdefault(_values(run, keys), {})
+        if group.setdefault(run.seed, run) is not run:
+            repeats.append(run)
+    groups = []
+    for values in sorted(seeds, key=lambda values: list(map(_order, values))):
+        members = list(seeds[values].values())
+        present = [key for key in keys if key in members[0].columns]
+        groups.append(Group({key: members[0].columns[key] for key in present}, members))
+    return groups, repeats
+
+
+def all_keys(groups: Sequence[Group]) -> list[str]:
+    """Every setting that differs, each argument after its variant."""
+    keys = _unique(key for group in groups for key in group.settings)
+    stems = _unique(key.partition(".")[0] for key in keys)
+    return sorted(keys, key=lambda key: stems.index(key.partition(".")[0]))
+
+
+def telling_keys(groups: Sequence[Group]) -> list[str]:
+    """The settings that differ, less any argument that follows from the name of its variant."""
+
+    def tells(key: str) -> bool:
+        holders = [group.runs[0].columns for group in groups if key in group.settings]
+        owner = key.rpartition(".")[0]
+        pairs = {(held.get(owner), held[key]) for held in holders}
+        return len(pairs) > len({name for name, _ in pairs})
+
+    return list(filter(tells, all_keys(groups)))
+
+
+def _pool(samples: Iterable[tuple[Any, list[Any]]]) -> dict[Any, Estimate]:
+    pooled: dict[Any, list[Any]] = {}
+    for key, values in samples:
+        pooled.setdefault(key, []).extend(values)
+    return {key: estimate(values) for key, values in pooled.items()}
+
+
+def _unique(keys: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(keys))
+
+
+def _values(run: Run, keys: Sequence[str]) -> tuple[Any, ...]:
+    return tuple(run.columns.get(key, ...) for key in keys)
+
+
+def _distinct(runs: Sequence[Run], keys: Sequence[str], *, seed: bool = False) -> int:
+    return len({(_values(run, keys), seed and run.seed) for run in runs})
+
+
+def _order(value: Any) -> tuple[int, float, str]:
+    return (0, value, "") if isinstance(value, int | float) else (1, 0, str(value))

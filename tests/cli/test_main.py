@@ -1,0 +1,110 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from softmax_lab.cli.main import COMMANDS, execute, parse
+from softmax_lab.tasks.config import bundled_configs
+from tests import toy_task
+
+PROGRAM = [sys.executable, "-m", "softmax_lab"]
+
+
+def run(*arguments):
+    return execute(parse(list(map(str, arguments))))
+
+
+def test_train_ends_with_metrics_a_harmless_sample_and_a_quoted_command(tmp_path, capsys):
+    workdir = tmp_path / "my run; $(x)"
+    assert run(*toy_task.command("train", workdir, "--config.steps=2")) == 0
+    lines = capsys.readouterr().out.splitlines()
+    error = json.loads((workdir / "summary.json").read_text())["metrics"]["test/error"]
+    assert ["test/error", f"{error:.5g}"] in [line.split() for line in lines]
+    assert r"sample: <b>*plain*</b> [red]\x1b[2J" in lines
+    assert shlex.split(lines[-1]) == ["tensorboard", "--logdir", str(workdir)]
+
+    assert run("evaluate", f"--workdir={workdir}") == 0
+    assert f"{error:.5g}" in capsys.readouterr().out
+    assert run("generate", f"--workdir={workdir}", "--prompt=a") == 2
+    assert "needs a language model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["extra"], "Stray argument 'extra'"),
+        (["--steps=3"], "--config.KEY=VALUE"),
+        (["--config.steps", "3"], "--config.steps=VALUE"),
+        (["--config.freeze_offset"], "--config.freeze_offset=VALUE"),
+        (["--config.stepz=3"], "Did you mean 'steps'"),
+        (["--config=nothing"], "Unknown config 'nothing'"),
+        (["--config.model=tabel"], "Did you mean 'table'"),
+        (["--config.model.widht=2"], "Did you mean 'width'"),
+        (["--config.devices=3"], "batch_size=4 does not divide evenly over devices=3"),
+        (["--config.devices=64"], "JAX sees 4"),
+        (["--import=missing.py"], "there is none at missing.py"),
+        (["--num_processes=2"], "need all of --coordinator"),
+        (["--workdir="], "Name a folder"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_no_folder(tmp_path, capsys, flags, message):
+    assert run(*toy_task.command("train", tmp_path / "run", *flags)) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_command_without_a_config_refuses_overrides(tmp_path, capsys):
+    assert run("evaluate", f"--workdir={tmp_path}", "--config.steps=1") == 2
+    assert "Stray argument" in capsys.readouterr().err
+    assert run("evaluate", f"--workdir={tmp_path}") == 2
+    assert "There is no run" in capsys.readouterr().err
+
+
+def test_divergence_and_an_unwritable_folder_have_codes_of_their_own(tmp_path, capsys):
+    assert run(*toy_task.command("train", tmp_path / "run", "--config.nan_at=0")) == 3
+    assert "diverged at step 1" in capsys.readouterr().err
+    assert run(*toy_task.command("train", tmp_path / "run" / "config.json" / "inside")) == 1
+    assert "free space and permissions" in capsys.readouterr().err
+
+
+def test_an_imported_file_runs_once_and_its_error_names_the_line(tmp_path, capsys):
+    (tmp_path / "once.py").write_text("print('imported')")
+    assert run("list", *[f"--import={tmp_path}/once.py"] * 2) == 0
+    listing = capsys.readouterr().out
+    assert listing.count("imported\n") == 1
+    assert all(f"  {name}\n" in listing for name in bundled_configs())
+    assert "cosine(warmup=0.05, floor=0.0)" in listing
+    assert "sampled(" in listing
+
+    (tmp_path / "broken.py").write_text("\nimport no_such_module")
+    assert run("list", f"--import={tmp_path}/broken.py") == 2
+    assert "broken.py, line 2: ModuleNotFoundError" in capsys.readouterr().err
+
+
+def test_help_loads_no_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "softmax_lab", "--help"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name in answer.stdout for name in COMMANDS)
+    imported = {line.rpartition("|")[2].strip() for line in answer.stderr.splitlines()}
+    assert "absl.app" in imported
+    assert not imported & {"jax", "matplotlib"}
+
+
+def test_sigterm_saves_and_exits_with_its_own_code_and_no_noise(tmp_path):
+    flags = ["--config.steps=1e9", "--config.eval_every=1e9", "--config.checkpoint_every=1e9"]
+    command = [*PROGRAM, *toy_task.command("train", tmp_path / "run", *flags)]
+    env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (tmp_path / "run" / "metrics.jsonl").exists():
+            time.sleep(0.05)
+        process.send_signal(signal.SIGTERM)
+        first, _bar, last = process.communicate()[1].splitlines()
+    (checkpoint,) = (tmp_path / "run" / "checkpoints").iterdir()
+    assert process.returncode == 75
+    assert first == "Training on 1 of 4 devices (cpu)."
+    assert last.startswith(f"Interrupted and saved at step {checkpoint.name}.")

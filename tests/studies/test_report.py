@@ -1,0 +1,150 @@
+import csv
+import html
+import json
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from PIL import Image
+from scipy import stats
+
+from softmax_lab.errors import InputError
+from softmax_lab.studies import figures, tables
+from softmax_lab.studies.groups import group_runs, read_runs, telling_keys
+from softmax_lab.studies.report import write_report
+
+
+def write_run(folder, score=1.0, *, head="full", config=None, **entries):
+    """A run folder written by hand from the manual, without checkpoints."""
+    folder.mkdir(parents=True)
+    config = {"seed": 0, "steps": 20, "devices": 1, "head": head, **(config or {})}
+    summary = {
+        "format_version": 1,
+        "status": "finished",
+        "step": 20,
+        "metrics": {"test/perplexity": score, "train/tokens_per_second": 100 * score},
+        "curves": {"test/perplexity_by_rank": {"10": score, "100": 9 * score}},
+        "variants": {"head": head},
+        "data_checksum": "same",
+        "vocab_size": 100,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "summary.json").write_text(json.dumps(summary | entries))
+    rows = [{"step": s, "seconds": s * score, "train/loss": score / s} for s in (10, 20)]
+    (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)) + '\n{"step": 3')
+
+
+def read_csv(folder):
+    with (folder / "report.csv").open(newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(figures, "draw_all", lambda groups, folder: [])
+
+
+def test_groups_get_means_intervals_figures_and_a_list_of_what_is_missing(tmp_path):
+    scores = [1 / 3, 2.5, 4.0]
+    for seed, score in enumerate(scores):
+        write_run(tmp_path / f"a{seed}", score, head="sampled(n=64)", config={"seed": seed})
+    write_run(tmp_path / "lost", 9e9, head="sampled(n=64)", config={"seed": 3}, status="diverged")
+    write_run(tmp_path / "deep" / "alone", 7.0, head="sampled(n=512)")
+    write_run(tmp_path / "slow", head=r"sampled(n='$\\frac 字')", status="interrupted", step=5)
+    (tmp_path / "queued").mkdir()
+    (tmp_path / "queued" / "point.json").write_text("{}")
+    shown = write_report(tmp_path)
+
+    many, one, none = read_csv(tmp_path)
+    assert [many[key] for key in ("head.n", "n", "diverged", "unfinished")] == ["64", "3", "1", "0"]
+    found = [float(many[f"test/perplexity{part}"]) for part in ("", "_ci95_low", "_ci95_high")]
+    interval = stats.ttest_1samp(scores, 0).confidence_interval()
+    assert found == pytest.approx([np.mean(scores), *interval], rel=1e-12)
+    assert (one["head.n"], one["test/perplexity"], one["test/perplexity_ci95_low"]) == (
+        "512",
+        "7.0",
+        "",
+    )
+    assert (none["n"], none["unfinished"], none["test/perplexity"]) == ("0", "1", "")
+
+    page = (tmp_path / "report.md").read_text()
+    for text in (
+        "2.28 ± 4.58",
+        "Diverged: lost",
+        "slow, saved at step 5 of 20",
+        "queued. It has not",
+    ):
+        assert text in shown
+        assert text in page
+    assert "Warning" not in shown
+    pictures = re.findall(r"!\[.*\]\((.*)\)", page)
+    assert len(pictures) == 4
+    assert all(np.asarray(Image.open(tmp_path / name)).std() > 0 for name in pictures)
+
+    group = group_runs(read_runs(tmp_path)[0])[0][0]
+    step, seconds, loss = group.histories()["train/loss"][1]
+    assert (step, seconds, loss.mean) == pytest.approx((20, 20 * found[0], found[0] / 20))
+    assert group.curve("test/perplexity_by_rank")[100].mean == pytest.approx(9 * found[0])
+
+
+def test_each_sound_replica_counts_as_a_seed(tmp_path, no_figures):
+    replicas = {"test/perplexity": [1.0, None, 2.0, 6.0]}
+    write_run(tmp_path / "run", config={"replicas": 4}, replicas=replicas, diverged_replicas=[1])
+    assert "Diverged: replicas 1 of run" in write_report(tmp_path / "run")
+    (row,) = read_csv(tmp_path / "run")
+    assert (row["n"], row["diverged"], row["test/perplexity"]) == ("3", "1", "3.0")
+
+
+def test_runs_on_other_data_are_flagged_and_never_pooled(tmp_path, no_figures):
+    write_run(tmp_path / "a")
+    write_run(tmp_path / "b", config={"seed": 1}, data_checksum="other", vocab_size=5)
+    shown = write_report(tmp_path)
+    assert "different data" in shown
+    assert "different vocabularies" in shown
+    assert [row["n"] for row in read_csv(tmp_path)] == ["1", "1"]
+
+
+def test_devices_part_groups_only_when_swept_and_a_copy_is_not_a_seed(tmp_path, no_figures):
+    write_run(tmp_path / "a")
+    write_run(tmp_path / "b", config={"seed": 1, "devices": 4})
+    write_run(tmp_path / "copy")
+    assert "copy repeats" in write_report(tmp_path)
+    assert [row["n"] for row in read_csv(tmp_path)] == ["2"]
+    write_run(tmp_path / "c", config={"devices": 4})
+    write_report(tmp_path)
+    assert [(row["devices"], row["n"]) for row in read_csv(tmp_path)] == [("1", "1"), ("4", "2")]
+
+
+def test_labels_leave_out_arguments_that_follow_from_the_name(tmp_path):
+    for head in ("full", "tree(arity=2, size=1)", "tree(arity=8, size=1)", "nce(size=9)"):
+        write_run(tmp_path / head, head=head)
+    assert telling_keys(group_runs(read_runs(tmp_path)[0])[0]) == ["head", "head.arity"]
+
+
+def test_a_folder_with_no_readable_run_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no run to report"):
+        write_report(tmp_path)
+    write_run(tmp_path / "new", format_version=2)
+    with pytest.raises(InputError, match="format_version 2"):
+        write_report(tmp_path)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*"a1_*`|\\[]()<>&~!#:\n\x1b", "&lt;", "<b>", "://"]), min_size=1))
+def test_any_text_renders_from_markdown_as_itself(pieces):
+    text = "".join(pieces)
+    page = MarkdownIt("default", {"html": True}).render(
+        tables.as_markdown([["h", "h"], [text, "x"]])
+    )
+    cell, other = re.findall("<td>(.*?)</td>", page)
+    assert "<" not in cell
+    assert (html.unescape(cell), other) == (tables.one_line(text), "x")
+
+
+def test_a_spreadsheet_gets_no_formula_and_numbers_stay_numbers():
+    row = ["=1+1", " @SUM(A1)", "-x", "a,\n=b", -0.1 - 0.2, float("nan")]
+    (cells,) = csv.reader(tables.as_csv([row]).splitlines(keepends=True))
+    assert cells == ["'=1+1", "' @SUM(A1)", "'-x", "a,\n=b", "-0.30000000000000004", ""]
