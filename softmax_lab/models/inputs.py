@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
 from softmax_lab import optim
+from softmax_lab.heads import char_cnn, spelling
+from softmax_lab.optim.rows import distinct_ids
 from softmax_lab.variants import Registry
 
 Embedded = tuple[Float[Array, "*ids dim"], Callable[[Array], Any]]
@@ -41,10 +44,41 @@ class Embedding:
         return table[ids], lambda grad: {"embedding": optim.embedding_grad(table, ids, grad)}
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Characters:
+    """See `characters`."""
+
+    spellings: UInt8[Array, "vocab length"]
+    dim: int = dataclasses.field(metadata={"static": True})
+    scale: float = dataclasses.field(metadata={"static": True})
+
+    def init(self, key: PRNGKeyArray) -> dict[str, Any]:
+        return char_cnn.init(key, self.dim, self.scale)
+
+    def embed(self, params: dict[str, Any], ids: Int[Array, "*ids"]) -> Embedded:
+        distinct, slots = distinct_ids(jnp.ravel(ids), len(self.spellings))
+
+        def encode(params: dict[str, Any]) -> Array:
+            return char_cnn.vectors(params, self.spellings, distinct)[slots.reshape(ids.shape)]
+
+        vectors, pullback = jax.vjp(encode, params)
+        return vectors, lambda grad: pullback(grad)[0]
+
+
 def embedding(words: Sequence[str], dim: int, scale: float) -> InputLayer:
     """A table with one row for each word."""
     return Embedding(len(words), dim, scale)
 
 
-INPUT_LAYERS: Registry[InputLayer] = Registry("input layer", {"embedding": embedding})
+def characters(
+    words: Sequence[str], dim: int, scale: float, *, max_bytes: int = spelling.MAX_BYTES
+) -> InputLayer:
+    """A character CNN over each word's spelling, with no parameters a word (Kim et al., 2015)."""
+    return Characters(jnp.asarray(spelling.spell(words, max_bytes)), dim, scale)
+
+
+INPUT_LAYERS: Registry[InputLayer] = Registry(
+    "input layer", {"embedding": embedding, "char_cnn": characters}
+)
 """A constructor takes the words, the vectors' width and the size that their entries start at."""

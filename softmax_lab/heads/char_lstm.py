@@ -1,0 +1,191 @@
+"""Character prediction (Józefowicz et al., 2016): an LSTM started from h spells the word.
+
+`p(w) = Π_t p(byte t of w | h, earlier bytes)`, with an end mark as the last byte. The closed model
+normalises each factor over the bytes that continue some word, so it sums to one over the vocabulary
+and stops at a word's last fork. The paper's open model may spell anything, and sums to less.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from softmax_lab.errors import require
+from softmax_lab.heads import spelling, streaming, tiling, trie
+from softmax_lab.heads.base import Head, Hidden, Params, static
+from softmax_lab.heads.full import init_table
+from softmax_lab.heads.sharding import compiled
+from softmax_lab.heads.tokens import from_rows, precise
+
+SYMBOL_DIM = 32
+_MOST_KEPT_PATHS = 2**13  # The gradient of more paths walks each tile again, to bound its memory.
+
+
+def char_lstm(
+    counts: np.ndarray,
+    dim: int,
+    words: Sequence[str] | None,
+    *,
+    width: int = 128,
+    closed: bool = True,
+    max_bytes: int = spelling.MAX_BYTES,
+) -> Head:
+    """An LSTM spells the word, at a cost that does not depend on V (Józefowicz et al., 2016)."""
+    require(width >= 1, f"char_lstm's width must be at least 1, not {width}.")
+    spellings = spelling.spell(words, max_bytes)
+    tables: dict[str, Any] = dict.fromkeys(trie.Trie._fields)
+    if closed:
+        tables = trie.build(spellings)._asdict()
+        counted = tables["forks"] > 0
+    else:
+        counted = spellings != spelling.PAD
+    depth = counted.shape[1]
+    tables |= {
+        "spellings": spellings[:, :depth],
+        "lengths": (depth - counted[:, ::-1].argmax(axis=1)).astype(np.int32),
+    }
+    arrays = jax.tree.map(jnp.asarray, tables)
+    return CharLSTM(vocab_size=len(counts), dim=dim, width=width, closed=closed, **arrays)
+
+
+def advance(
+    params: Params, state: Float[Array, "paths state"], inputs: Float[Array, "paths symbol_dim"]
+) -> tuple[Float[Array, "paths state"], Float[Array, "paths symbols"]]:
+    """One LSTM step: the next state (cell, then output), and the logits of the next symbol."""
+    cell, output = jnp.split(state, 2, axis=1)
+    gates = _dense(params["gates"], jnp.concatenate([inputs, output], axis=1))
+    admit, keep, candidate, emit = jnp.split(gates, 4, axis=1)
+    cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+    output = jax.nn.sigmoid(emit) * jnp.tanh(cell)
+    return jnp.concatenate([cell, output], axis=1), _dense(params["output"], output)
+
+
+class CharLSTM(Head):
+    """Parameters `"symbols"` and the linear maps `"start"`, `"gates"` and `"output"`.
+
+    `lengths` is how many symbols decide each word's probability. The open model has no trie.
+    """
+
+    width: int = static()
+    closed: bool = static()
+    spellings: Array
+    lengths: Array
+    forks: Any
+    choices: Any
+    first_branch: Any
+    branch_words: Any
+
+    factorized: ClassVar[bool] = True
+
+    @property
+    def normalized(self) -> bool:
+        return self.closed
+
+    def init(self, key: PRNGKeyArray) -> dict[str, Any]:
+        keys, width = iter(jax.random.split(key, 4)), self.width
+
+        def dense(inputs: int, bias: Array) -> dict[str, Array]:
+            return {"kernel": init_table(next(keys), len(bias), inputs).T, "bias": bias}
+
+        # The forget gate starts open: h has no other way to reach the later symbols.
+        gate_bias = jnp.repeat(jnp.array([0, 1, 0, 0], jnp.float32), width)
+        return {
+            "symbols": jax.random.normal(next(keys), (spelling.SYMBOLS, SYMBOL_DIM), jnp.float32),
+            "start": dense(self.dim, jnp.zeros(2 * width, jnp.float32)),
+            "gates": dense(SYMBOL_DIM + width, gate_bias),
+            "output": dense(width, jnp.zeros(spelling.SYMBOLS, jnp.float32)),
+        }
+
+    def logits(self, params: Params, hidden: Hidden, ids: Array) -> Array:
+        return self.scores(params, hidden, jnp.broadcast_to(ids, (len(hidden), len(ids))))
+
+    def log_probs(self, params: Params, hidden: Hidden, targets: Array) -> Array:
+        return self.scores(params, hidden, targets[:, None])[:, 0]
+
+    def scores(self, params: Params, hidden: Hidden, ids: Array) -> Array:
+        """Sorts the paths by length, so that a tile of short ones can stop early."""
+        params = jax.tree.map(lambda leaf: leaf.astype(precise(leaf)), dict(params))
+        starts, count = _dense(params["start"], hidden), ids.size
+        size = min(2 * tiling.limits().routed_tokens, max(1, count))
+        flat = jnp.pad(ids.ravel(), (0, -count % size), constant_values=-1)
+        order = jnp.argsort(jnp.where(flat < 0, 0, self.lengths[flat]))
+
+        def walk(places: Array) -> Array:
+            rows = jnp.minimum(places, count - 1) // ids.shape[1]
+            return self._walk(params, starts[rows], flat[places])
+
+        walk_tile = jax.checkpoint(walk) if count > _MOST_KEPT_PATHS else walk
+        values = lax.map(walk_tile, order.reshape(-1, size)).ravel()
+        values = jnp.zeros_like(values).at[order].set(values, unique_indices=True)
+        return values[:count].reshape(ids.shape)
+
+    def _walk(
+        self, params: Params, state: Float[Array, "paths state"], ids: Int[Array, " paths"]
+    ) -> Float[Array, " paths"]:
+        """The log-probability of each word from its own starting state; 0 at a negative id."""
+        symbols = self.spellings[ids].T.astype(jnp.int32)
+        previous = jnp.concatenate([jnp.full_like(symbols[:1], spelling.BEGIN), symbols[:-1]])
+        lengths = jnp.where(ids < 0, 0, self.lengths[ids])
+
+        def spell(state: Array, place: Array, inputs: Array, symbol: Array) -> tuple[Array, Array]:
+            state, logits = advance(params, state, inputs)
+            counted = place < lengths
+            if self.closed:
+                fork = self.forks[ids, place]
+                logits = jnp.where(self._allowed(fork), logits, -jnp.inf)
+                counted &= fork > 0
+            chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), symbol[:, None], axis=1)
+            return state, jnp.where(counted, chosen[:, 0], 0)
+
+        def rest(state: Array, *_: Array) -> tuple[Array, Array]:
+            return state, jnp.zeros(len(state), state.dtype)
+
+        @jax.checkpoint
+        def step(state: Array, column: Any) -> tuple[Array, Array]:
+            return lax.cond(column[0] < lengths.max(), spell, rest, state, *column)
+
+        columns = jnp.arange(len(symbols)), params["symbols"][previous], symbols
+        return lax.scan(step, state, columns)[1].sum(axis=0)
+
+    @compiled
+    def _sample(self, params: Params, hidden: Any, key: PRNGKeyArray, temperature: Any) -> Array:
+        """At temperature 1 the closed model spells a word. Otherwise all words are scored."""
+        rows, shape = self._rows(hidden)
+
+        def sweep() -> Array:
+            return streaming.sample(self.sweeps(params, rows), len(rows), key, temperature)
+
+        if not self.closed:
+            return from_rows(sweep(), shape)
+        ids = lax.cond(temperature == 1, lambda: self._descend(params, rows, key), sweep)
+        return from_rows(ids, shape)
+
+    def _descend(self, params: Params, hidden: Hidden, key: PRNGKeyArray) -> Int[Array, " tokens"]:
+        """Walks down the trie, holding for each token some word with the prefix drawn so far."""
+
+        def step(place: Array, walked: Any) -> Any:
+            state, previous, word = walked
+            state, logits = advance(params, state, jnp.asarray(params["symbols"])[previous])
+            fork = self.forks[word, place]
+            allowed = self._allowed(fork)
+            symbol = jax.random.categorical(
+                jax.random.fold_in(key, place), jnp.where(allowed, logits, -jnp.inf), mode="high"
+            )
+            rank = jnp.sum(allowed & (jnp.arange(spelling.SYMBOLS) < symbol[:, None]), axis=1)
+            word = jnp.where(fork > 0, self.branch_words[self.first_branch[fork] + rank], word)
+            return state, self.spellings[word, place], word
+
+        begin = jnp.full(len(hidden), spelling.BEGIN, jnp.uint8)
+        root = _dense(params["start"], hidden), begin, jnp.zeros(len(hidden), jnp.int32)
+        return lax.fori_loop(0, self.forks.shape[1], step, root)[2]
+
+    def _allowed(self, forks: Array) -> Array:
+        return jnp.unpackbits(self.choices[forks], axis=1).astype(bool)
+
+
+def _dense(layer: Params, inputs: Array) -> Array:
+    return inputs @ layer["kernel"] + layer["bias"]

@@ -1,0 +1,56 @@
+"""The two character heads, word by word in float64. They read only parameters and spellings."""
+
+import numpy as np
+
+BEGIN, END, PAD = 0xFD, 0xFE, 0xFF
+
+
+def sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def dense(layer, x):
+    return x @ np.float64(layer["kernel"]) + np.float64(layer["bias"])
+
+
+def cnn_vector(params, spelling):
+    """Kim et al.'s word vector, for one padded row of symbols."""
+    symbols = [BEGIN, *spelling] + [PAD] * (5 - len(spelling))
+    embedded = np.float64(params["symbols"])[symbols]
+    features = []
+    for width in range(1, 7):
+        windows = np.stack(
+            [embedded[i : i + width].ravel() for i in range(len(symbols) - width + 1)]
+        )
+        features.append(np.tanh(dense(params[f"width_{width}"], windows)).max(axis=0))
+    x = np.concatenate(features)
+    t = sigmoid(dense(params["gate"], x) - 2)
+    return dense(
+        params["projection"], t * np.maximum(dense(params["transform"], x), 0) + (1 - t) * x
+    )
+
+
+def cnn_table(head, params):
+    """`CNN(spelling of w) + M c_w` for every word."""
+    table = np.stack([cnn_vector(params["cnn"], row) for row in np.asarray(head.spellings)])
+    if "correction" in params:
+        table += np.float64(params["correction"]) @ np.float64(params["correction_map"])
+    return table
+
+
+def char_lstm_log_softmax(words, params, hidden, closed):
+    """Spells every word to its end, for words short enough not to be cut."""
+    spellings = [(*word.encode(), END) for word in words]
+    result = np.zeros((len(hidden), len(words)))
+    for index, spelling in enumerate(spellings):
+        c, h = np.split(dense(params["start"], np.float64(hidden)), 2, axis=1)
+        for place, (previous, symbol) in enumerate(zip((BEGIN, *spelling), spelling, strict=False)):
+            x = np.tile(np.float64(params["symbols"][previous]), (len(hidden), 1))
+            i, f, g, o = np.split(dense(params["gates"], np.hstack([x, h])), 4, axis=1)
+            c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+            h = sigmoid(o) * np.tanh(c)
+            logits = dense(params["output"], h)
+            allowed = {other[place] for other in spellings if other[:place] == spelling[:place]}
+            rivals = logits[:, sorted(allowed)] if closed else logits
+            result[:, index] += logits[:, symbol] - np.logaddexp.reduce(rivals, axis=1)
+    return result
