@@ -41,8 +41,8 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
     carry = body.initial_carry(batch_size)
     row_sharded = _row_sharded(settings)
 
-    def init(key: PRNGKeyArray) -> Params:
-        params = {part: dict(tree) for part, tree in (network.init(key) | inherited).items()}
+    def init(key: PRNGKeyArray, **given: Any) -> Params:
+        params = {part: dict(tree) for part, tree in (network.init(key) | given).items()}
         for part, name in row_sharded:
             table = params[part][name]
             extra = -len(table) % settings.table_shards
@@ -60,7 +60,8 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         model = LanguageModel(settings, vocabulary, network, params)
         return _evaluate(model, corpus, settings.seed, final)
 
-    shapes = jax.tree.leaves(jax.eval_shape(network.init, jax.random.key(0)))
+    key = jax.random.key(settings.seed)
+    shapes = jax.tree.leaves(jax.eval_shape(network.init, key))
     assets, tables = saved_runs.contents(vocabulary, network.head)
     if sources.is_synthetic(settings.data.source):
         variants["data.source"] = sources.SYNTHETIC.fill(settings.data.source)
@@ -70,6 +71,7 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         loss_and_grad=lambda constants, *rest: constants["network"].loss_and_grad(*rest),
         evaluate=evaluate,
         tokens_per_step=batch_size * context,
+        initial_params=jax.device_get(jax.jit(init)(key, **inherited)) if inherited else None,
         constants={"tokens": corpus.train, "network": network},
         carry=carry,
         frozen=("input", "body") if settings.freeze_body else (),
