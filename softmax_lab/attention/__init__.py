@@ -1,0 +1,84 @@
+"""Attention with a choice of scaling and normaliser, as pure functions. See docs/attention.md."""
+
+from collections.abc import Callable
+from typing import Any
+
+from softmax_lab.attention.attention_fn import make
+from softmax_lab.attention.diagnostics import diagnose
+from softmax_lab.attention.dot_product import attend, weights
+from softmax_lab.attention.normalizers import (
+    NORMALIZERS,
+    adaptive_temperature,
+    entmax,
+    entropy,
+    sigmoid,
+    sink,
+    soft_cap,
+    softmax,
+    sparsemax,
+)
+from softmax_lab.attention.scalings import (
+    SCALINGS,
+    PerHead,
+    clipped_log_n,
+    cosine,
+    entropy_invariant,
+    log_n,
+    mup,
+    none,
+    sqrt_d,
+    ssmax,
+    yarn,
+)
+
+__all__ = [
+    "PerHead",
+    "adaptive_temperature",
+    "attend",
+    "clipped_log_n",
+    "cosine",
+    "diagnose",
+    "entmax",
+    "entropy",
+    "entropy_invariant",
+    "log_n",
+    "make",
+    "mup",
+    "none",
+    "normalizer_names",
+    "register_normalizer",
+    "register_scaling",
+    "scaling_names",
+    "sigmoid",
+    "sink",
+    "soft_cap",
+    "softmax",
+    "sparsemax",
+    "sqrt_d",
+    "ssmax",
+    "weights",
+    "yarn",
+]
+
+
+def scaling_names() -> list[str]:
+    """Every registered scaling."""
+    return SCALINGS.names()
+
+
+def normalizer_names() -> list[str]:
+    """Every registered normaliser."""
+    return NORMALIZERS.names()
+
+
+def register_scaling(name: str, fn: Callable[..., Any]) -> None:
+    """Adds `fn(query, visible, *, options) -> query` as a scaling.
+
+    A function that also takes `key` returns `(query, key)`.
+    """
+    SCALINGS.register(name, fn)
+
+
+def register_normalizer(name: str, fn: Callable[..., Any]) -> None:
+    """Adds `fn(scores, *, where, options) -> weights` as a normaliser."""
+    NORMALIZERS.register(name, fn)
