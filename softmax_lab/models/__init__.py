@@ -1,6 +1,7 @@
 """Flax bodies, which turn embedded tokens into the hidden vectors that a head scores."""
 
 from softmax_lab.models.body import Body
+from softmax_lab.models.causal_transformer import transformer
 from softmax_lab.models.feed_forward import feed_forward
 from softmax_lab.models.lstm import lstm
 from softmax_lab.variants import Registry
@@ -10,6 +11,7 @@ BODIES: Registry[Body] = Registry(
     {
         "lstm": lstm,
         "feed_forward": feed_forward,
+        "transformer": transformer,
     },
     context=("dtype", "attention"),
 )
