@@ -1,0 +1,121 @@
+"""Hand-built networks for PARITY and FIRST, as weights of the modules that are also trained."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from softmax_lab.errors import InputError, require
+from softmax_lab.formal import circuits, classifiers
+from softmax_lab.formal.classifiers import MAX_LENGTH, Encoder, Perceptron
+from softmax_lab.variants import Registry
+
+MAX_FFNN_LENGTH = 10_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Construction:
+    """A Flax module and its parameters, as float64 NumPy arrays that may be edited in place."""
+
+    module: Encoder | Perceptron
+    params: dict[str, Any]
+
+    def logits(self, strings: Iterable[str]) -> np.ndarray:
+        """A float64 logit for each string of 0s and 1s; above 0 means accept."""
+        require(not isinstance(strings, str), "logits takes a list of strings, such as ['101'].")
+        bits = [self._bits(string, index) for index, string in enumerate(strings)]
+        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+            return classifiers.logits(self.module, self.params, bits)
+
+    def _bits(self, string: str, index: int) -> np.ndarray:
+        require(isinstance(string, str), f"Item {index} is not a string such as '101': {string!r}.")
+        if other := re.search("[^01]", string):
+            raise InputError(
+                f"String {index} has {other.group()!r} at position {other.start()}; "
+                "the only symbols are 0 and 1."
+            )
+        require(
+            len(string) <= MAX_LENGTH,
+            f"String {index} has {len(string):,} symbols; the limit is {MAX_LENGTH:,}.",
+        )
+        if isinstance(self.module, Perceptron):
+            require(
+                len(string) == self.module.length,
+                f"String {index} has length {len(string)}, but this network reads only strings of "
+                f"length {self.module.length}. The transformer, parity, reads any length.",
+            )
+        return np.frombuffer(string.encode(), np.uint8) - ord("0")
+
+
+def parity(
+    *,
+    c: float = 1.0,
+    log_n: bool = False,
+    layer_norm_eps: float | None = None,
+    eta: float | None = None,
+) -> Construction:
+    """The exact two-layer transformer for PARITY; its margin shrinks as 1/n²."""
+    return _transformer(circuits.parity(_positive(c)), log_n, layer_norm_eps, eta)
+
+
+def first(
+    *,
+    c: float = 1.0,
+    log_n: bool = False,
+    layer_norm_eps: float | None = None,
+    eta: float | None = None,
+) -> Construction:
+    """The exact two-layer transformer for FIRST; its margin shrinks as 1/n."""
+    return _transformer(circuits.first(_positive(c)), log_n, layer_norm_eps, eta)
+
+
+def first_flawed(*, c: float = 1.0, log_n: bool = False) -> Construction:
+    """A one-layer transformer for FIRST that fails from length e^c, unless scaled by ln n."""
+    return _transformer(circuits.first_flawed(_positive(c)), log_n, None, None)
+
+
+def parity_ffnn(*, length: int = 8) -> Construction:
+    """Rumelhart's network of step units for PARITY at one length.
+
+    Unit j fires if at least j bits are 1, and the output sums the units with alternating signs.
+    """
+    require(
+        1 <= length <= MAX_FFNN_LENGTH,
+        f"parity_ffnn's length must be from 1 to {MAX_FFNN_LENGTH:,}, not {length}.",
+    )
+    units = np.arange(length)
+    params = {
+        "hidden_0": {"weight": np.ones((length, length)), "bias": -0.5 - units},
+        "readout": {"weight": (-1.0) ** units[None], "bias": np.array([-0.5])},
+    }
+    return Construction(Perceptron(length, length, steps=True, dtype=np.float64), params)
+
+
+def _positive(c: float) -> float:
+    require(c > 0, f"c, the attention score, must be above 0, not {c}.")
+    return c
+
+
+def _transformer(
+    circuit: circuits.Circuit, log_n: bool, layer_norm_eps: float | None, eta: float | None
+) -> Construction:
+    if layer_norm_eps is not None:
+        circuit = circuits.mirrored(circuit)
+    if eta is not None:
+        require(layer_norm_eps is not None, "eta needs layer norm: add layer_norm_eps=0.0.")
+        require(0 < eta < math.log(2), f"eta must be between 0 and ln 2 = 0.693 nats, not {eta}.")
+        circuit = circuits.with_cross_entropy(circuit, eta)
+    architecture, params = circuits.encoder_weights(
+        circuit, scaling="log_n" if log_n else "sqrt_d", layer_norm_eps=layer_norm_eps
+    )
+    return Construction(Encoder(architecture), params)
+
+
+CONSTRUCTIONS: Registry[Construction] = Registry(
+    "construction",
+    {"parity": parity, "first": first, "first_flawed": first_flawed, "parity_ffnn": parity_ffnn},
+)
