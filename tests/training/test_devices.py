@@ -61,7 +61,7 @@ def test_with_sharded_tables_no_device_holds_a_whole_one(tmp_path, head, optimiz
         "head": head,
         "optimizer": optimizer,
         "model": f"feed_forward(width={width})",
-        "data.source": f"zipf(vocab_size={size}, tokens=2000)",
+        "data.source": f"zipf(vocab_size={size})",
         "context": 4,
         "batch_size": 4,
         "table_shards": 4,
