@@ -102,20 +102,25 @@ def attend_with_dropout(
             q, k, values, scale=1.0, is_causal=causal, implementation="cudnn"
         )
 
+    whole = queries <= QUERY_BLOCK or queries * keys <= MAX_WHOLE_SCORES
+
     def block(rows: Array, q: Array, mask: Array | None, bias: Array | None, key: Any) -> Array:
         where = scoring.visibility(mask, causal, rows, queries, keys)
         visible = scoring.count(where)
         q, scaled_k = scoring.scale(scale, q, k, visible)
-        if fused:
+        if fused and whole:  # On a block, the plain path is three times as fast on a CPU.
             with jax.softmax_custom_jvp(True):  # The closed-form derivative is the faster one.
                 output = jax.nn.dot_product_attention(q, scaled_k, values, bias, where, scale=1.0)
             return jnp.where(visible > 0, output, 0)  # The kernel gives such rows the mean value.
         scores = scoring.product(q, scaled_k, bias, precision)
         p = normalize(scores, where=jnp.broadcast_to(where, scores.shape))
         p = p if dropout is None else dropout(key, p)
-        return jnp.einsum("bhqk,bkhd->bqhd", p.astype(dtype), values, precision=precision)
+        # einsum would swap the operands, and XLA would then transpose the weights.
+        return jnp.matmul(p.astype(dtype), values.swapaxes(1, 2), precision=precision).swapaxes(
+            1, 2
+        )
 
-    if queries <= QUERY_BLOCK or queries * keys <= MAX_WHOLE_SCORES:
+    if whole:
         return block(jnp.arange(queries), q, mask, bias, dropout_key)
 
     @jax.checkpoint

@@ -20,8 +20,7 @@ Where = Bool[ArrayLike, "..."] | None
 
 def softmax(scores: Scores, *, where: Where = None) -> Weights:
     """e^z / Σ e^z."""
-    exponentials = jnp.exp(_below_maximum(_hide(scores, where)))
-    return _sum_to_one(exponentials)
+    return _softmax(_hide(scores, where))
 
 
 def soft_cap(scores: Scores, *, where: Where = None, cap: float = 50.0) -> Weights:
@@ -94,7 +93,19 @@ def _below_maximum(scores: Array) -> Array:
 
 def _sum_to_one(weights: Array) -> Array:
     total = weights.sum(-1, keepdims=True)
-    return weights / jnp.where(total > 0, total, 1)
+    return weights * (1 / jnp.where(total > 0, total, 1))
+
+
+@jax.custom_jvp
+def _softmax(scores: Array) -> Array:
+    return _sum_to_one(jnp.exp(_below_maximum(scores)))
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The Jacobian is diag(p) − p pᵀ."""
+    p = _softmax(primals[0])
+    return p, p * (tangents[0] - jnp.sum(p * tangents[0], -1, keepdims=True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

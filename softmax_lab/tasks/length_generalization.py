@@ -1,6 +1,7 @@
 """What tasks share that train many seeds on short strings and test them on long ones."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -82,10 +83,11 @@ def held_out_bits(settings: LengthSettings, split: str, length: int) -> np.ndarr
 def over_replicas(evaluate_one: Callable[[Params], Evaluation], params: Params) -> Evaluation:
     """Evaluates each replica in turn. Images and texts are the first replica's."""
     params = jax.device_get(params)
-    results = [
-        evaluate_one(jax.tree.map(lambda leaf, index=index: leaf[index], params))
-        for index in range(len(jax.tree.leaves(params)[0]))
-    ]
+    with jax.set_mesh(None):  # Within the training mesh, every device would repeat the work.
+        results = [
+            evaluate_one(jax.tree.map(operator.itemgetter(index), params))
+            for index in range(len(jax.tree.leaves(params)[0]))
+        ]
     numbers = jax.device_get([(result.scalars, result.curves) for result in results])
     scalars, curves = jax.tree.map(lambda *values: np.array(values, np.float64), *numbers)
     return Evaluation(scalars, curves, jax.device_get(results[0].images), results[0].texts)
