@@ -15,6 +15,7 @@ from absl.flags import argparse_flags
 from softmax_lab import __version__
 from softmax_lab.cli import flags
 from softmax_lab.errors import ExitCode, InputError
+from softmax_lab.training.allocator import keep_freed_memory
 from softmax_lab.training.terminal import say
 
 COMMANDS = {
@@ -29,6 +30,7 @@ COMMANDS = {
 
 def main() -> None:
     """Runs the command in `sys.argv`, and exits."""
+    keep_freed_memory()
     _configure_libraries()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     app.run(execute, flags_parser=lambda argv: parse(argv[1:]))

@@ -18,7 +18,6 @@ _SCRIPT = """\
 #SBATCH --array={array}
 #SBATCH --requeue
 #SBATCH --signal=B:USR1@120
-#SBATCH --output=slurm-%A.log
 #SBATCH --open-mode=append
 
 points=(
@@ -76,7 +75,8 @@ def require_sbatch() -> None:
 def submit(script: str, workdir: Path, options: Sequence[str]) -> str:
     """Saves the script in the sweep's folder, submits it and returns the job's id."""
     replace_file(workdir / "sweep.sbatch", script)
-    command = ["sbatch", "--parsable", *options, "sweep.sbatch"]
+    log = f"{str(workdir).replace('%', '%%')}/slurm-%A.log"  # Slurm expands % in the whole path.
+    command = ["sbatch", "--parsable", f"--output={log}", *options, "sweep.sbatch"]
     answer = subprocess.run(command, cwd=workdir, capture_output=True, text=True)
     require(answer.returncode == 0, f"Slurm refused the job: {answer.stderr.strip()}")
     return answer.stdout.strip().partition(";")[0]

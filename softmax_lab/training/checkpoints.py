@@ -8,6 +8,8 @@ only when it is complete.
 import dataclasses
 import hashlib
 import json
+import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -101,7 +103,7 @@ def save_checkpoint(workdir: Path, step: int, seconds: float, parts: Mapping[str
             partial.rename(folder / str(step))
     except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError.
         shutil.rmtree(partial, ignore_errors=True)
-        cause = str(error).partition(" [")[0]
+        cause = getattr(error, "strerror", None) or _os_reason(str(error))
         raise OSError(f"Cannot write the checkpoint of step {step} in {folder}: {cause}") from error
     if is_writer():
         for old in _steps(folder)[:-KEPT]:
@@ -117,6 +119,12 @@ def discard_checkpoints(workdir: Path, *, after: int) -> None:
     for step in _steps(folder):
         if step > after:
             _remove(folder / str(step))
+
+
+def _os_reason(message: str) -> str:
+    """The operating system's words, out of TensorStore's long account of a failure."""
+    code = re.search(r"os_error_code='(\d+)'", message)
+    return os.strerror(int(code[1])) if code else message
 
 
 def _remove(path: Path) -> None:

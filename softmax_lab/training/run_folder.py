@@ -27,6 +27,7 @@ class RunFolder:
     def at(cls, path: str | os.PathLike[str]) -> "RunFolder":
         """The folder at a path as a user gives it."""
         require(os.fspath(path), "The workdir is empty. Name a folder.")
+        require("://" not in os.fspath(path), f"{path} is a URL. Name a local or mounted folder.")
         return cls(Path(path).expanduser().absolute())
 
     def summary(self) -> dict[str, Any] | None:

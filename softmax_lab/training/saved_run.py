@@ -1,5 +1,6 @@
 """Reads a run back, and decides whether a config may continue it. No code in the folder is run."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -50,7 +51,8 @@ def require_continuation(settings: Settings, folder: RunFolder, summary: Mapping
 
     def same(key: str) -> bool:
         if key in filled and key in new:
-            return variants.parse(new[key]) in map(variants.parse, (old[key], filled[key]))
+            with contextlib.suppress(InputError):  # What is no call string differs from one.
+                return variants.parse(new[key]) in map(variants.parse, (old[key], filled[key]))
         return new.get(key) == old.get(key)
 
     changed = [key for key in old if key not in ("steps", *BOOKKEEPING) and not same(key)]

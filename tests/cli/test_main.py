@@ -50,6 +50,7 @@ def test_train_ends_with_metrics_a_harmless_sample_and_a_quoted_command(tmp_path
         (["--import=missing.py"], "there is none at missing.py"),
         (["--num_processes=2"], "need all of --coordinator"),
         (["--workdir="], "Name a folder"),
+        (["--workdir=scheme://bucket/run"], "is a URL"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_folder(tmp_path, capsys, flags, message):

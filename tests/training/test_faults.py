@@ -118,7 +118,7 @@ def files_of_at_most(size):
 
 def test_a_save_that_does_not_fit_keeps_the_earlier_checkpoints(tmp_path):
     train(tmp_path, data__rows=500_000, steps=4)
-    with files_of_at_most(2_000_000), pytest.raises(OSError, match="checkpoint of step 8"):
+    with files_of_at_most(2_000_000), pytest.raises(OSError, match=r"step 8 .*: File too large$"):
         train(tmp_path, data__rows=500_000, steps=8)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
