@@ -138,7 +138,7 @@ _hidden = jax.jit(Network.hidden)
 
 @jax.jit
 def _log_probs(network: Network, params: Params, carry: Any, ids: Array, targets: Array) -> Any:
-    hidden, carry = network.hidden(params, ids, carry)
+    carry, hidden = jax.lax.scan(lambda c, own: network.hidden(params, own, c)[::-1], carry, ids)
     return _for_host(network.head.log_prob(params["head"], hidden, targets)), carry
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 EVALUATION_ROWS = 32
 SHORTEST_EVALUATION_ROW = 2048
+FEWEST_EVALUATION_TOKENS = 512
 
 
 def consecutive_starts(
@@ -46,12 +47,16 @@ def evaluation_rows(size: int, context: int) -> tuple[int, int]:
 def evaluation_windows(
     tokens: np.ndarray, context: int, history: int, end: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Inputs and targets in which each token is a target once.
+    """Inputs and targets, `[windows, rows, ...]`, in which each token is a target once.
 
-    The id `end` stands before the text, and the target −1 after it.
+    The id `end` stands before the text, and the target −1 pads. Windows come several at a time if
+    they are small, since a head reads its whole table however few the tokens.
     """
     rows, length = evaluation_rows(len(tokens), context)
-    for start in range(0, length, context):
-        places = length * np.arange(rows)[:, None] + start + np.arange(-history - 1, context)
+    group = min(-(-FEWEST_EVALUATION_TOKENS // (rows * context)), length // context)
+    for first in range(0, length, group * context):
+        starts = first + context * np.arange(group)[:, None, None]
+        places = starts + length * np.arange(rows)[:, None] + np.arange(-history - 1, context)
         ids = np.where(places < 0, end, tokens.take(places, mode="clip"))
-        yield ids[:, :-1], np.where(places < len(tokens), ids, -1)[:, history + 1 :]
+        targets = np.where((places < len(tokens)) & (starts < length), ids, -1)
+        yield ids[..., :-1], targets[..., history + 1 :]

@@ -11,7 +11,7 @@ def test_evaluation_predicts_every_token_once_from_those_before_it(seed):
     size, context, history = int(10 ** rng.uniform(0, 5)), rng.integers(1, 70), rng.integers(4)
     tokens = np.arange(1, size + 1, dtype=np.int32)
     inputs, targets = (
-        np.stack(parts, axis=1)
+        np.concatenate(parts).swapaxes(0, 1)
         for parts in zip(*windows.evaluation_windows(tokens, context, history, 0), strict=True)
     )
     real = targets >= 0
