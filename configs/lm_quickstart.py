@@ -10,13 +10,13 @@ import softmax_lab
 
 def get_config() -> ConfigDict:
     config = softmax_lab.default_config("language_model")
-    config.model = "lstm(width=128, layers=1)"
+    config.model = "lstm(width=192, layers=1)"
     config.head = "adaptive"
-    config.steps = 2000
+    config.steps = 1500
     config.batch_size = 32
     config.context = 32
     config.optimizer = "lazy_adam"
-    config.learning_rate = 0.01
+    config.learning_rate = 0.008
     config.schedule = "cosine"
     config.clip_norm = 1.0
     return config
