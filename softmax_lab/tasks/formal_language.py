@@ -32,12 +32,12 @@ class FormalSettings(shared.LengthSettings):
     model: str = "transformer"
     language: str = "first"
     data: LabelledSettings = dataclasses.field(default_factory=LabelledSettings)
-    steps: int = 40_000
+    steps: int = 5000
     batch_size: int = 1
     learning_rate: float = 3e-4
-    log_every: int = 1000
-    eval_every: int = 20_000
-    checkpoint_every: int = 20_000
+    log_every: int = 500
+    eval_every: int = 5000
+    checkpoint_every: int = 5000
 
     def __post_init__(self) -> None:
         super().__post_init__()
