@@ -160,13 +160,18 @@ class _Tile:
                 by_bias = _add(by_bias, by_logits.sum(axis=1), start)
             by_logits = by_logits.astype(self.features.dtype)
             by_table = _add(by_table, self.dot(by_logits, self.features), start)
-            # The barrier stops XLA from folding the transpose into the product.
-            by_features += self.dot(lax.optimization_barrier(self._table(start).T), by_logits)
+            # The smaller operand is transposed. The barrier keeps that out of the product.
+            if few_tokens:
+                by_features += self.dot(lax.optimization_barrier(by_logits.T), self._table(start))
+            else:
+                by_features += self.dot(lax.optimization_barrier(self._table(start).T), by_logits)
             return by_features, by_table, by_bias
 
-        zeros = jnp.zeros(self.columns.shape, log_z.dtype)
+        few_tokens = len(self.features) < self.features.shape[1]
+        zeros = jnp.zeros((self.features if few_tokens else self.columns).shape, log_z.dtype)
         by_features, by_table, by_bias = self._for_chunks(step, (zeros, grad.table, grad.bias))
-        return Block(routing.put(grad.features, items, by_features.T), by_table, by_bias)
+        by_features = by_features if few_tokens else by_features.T
+        return Block(routing.put(grad.features, items, by_features), by_table, by_bias)
 
     def _start(self, first: Array) -> Array:
         """A chunk that would run past the table steps back; its rows before `first` are masked."""

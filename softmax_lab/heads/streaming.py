@@ -145,7 +145,8 @@ def _contenders(scores: Array, k: int) -> tuple[Array, Array]:
     """
     tokens, count = scores.shape
     if count % _GROUP or count < 4 * k * _GROUP:
-        return lax.top_k(scores, min(k, count))
+        best, places = lax.top_k(scores, min(k, count))
+        return best, places
     _, groups = lax.top_k(scores.reshape(tokens, _GROUP, -1).max(axis=1), k)
     places = (groups[..., None] + jnp.arange(0, count, count // _GROUP)).reshape(tokens, -1)
     return jnp.take_along_axis(scores, places, axis=1), places

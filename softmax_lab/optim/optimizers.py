@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
 from softmax_lab.optim.rows import (
-    RowGrad,
     global_norm,
     map_grads,
     merge,
@@ -16,6 +14,7 @@ from softmax_lab.optim.rows import (
     values_of,
     with_values,
 )
+from softmax_lab.optim.rowwise import rowwise
 
 Rate = Any
 """A number, a traced scalar or an optax schedule."""
@@ -26,14 +25,20 @@ def sgd(learning_rate: Rate, *, momentum: float = 0.0) -> optax.GradientTransfor
     if momentum:
         dense = optax.stateless(lambda grads, _: to_dense(grads))
         return optax.chain(dense, optax.sgd(learning_rate, momentum=momentum))
-    return _on_rows(optax.sgd(learning_rate), linear=True)
+    plain = optax.sgd(learning_rate)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        values, state = plain.update(map_grads(values_of, grads), state)
+        return map_grads(with_values, grads, values), state
+
+    return optax.GradientTransformation(plain.init, update)
 
 
 def adagrad(
     learning_rate: Rate, *, initial_accumulator_value: float = 0.1, eps: float = 1e-7
 ) -> optax.GradientTransformation:
     """Adagrad (Duchi et al., 2011), equal to `optax.adagrad`: a zero gradient changes nothing."""
-    return _on_rows(optax.adagrad(learning_rate, initial_accumulator_value, eps))
+    return rowwise(optax.adagrad(learning_rate, initial_accumulator_value, eps))
 
 
 def lazy_adam(
@@ -44,7 +49,7 @@ def lazy_adam(
     This is a different optimiser from Adam, which goes on moving a row, and decaying its moments,
     long after its last gradient. Bias correction counts all steps, as in PyTorch's `SparseAdam`.
     """
-    return _on_rows(optax.adam(learning_rate, b1, b2, eps))
+    return rowwise(optax.adam(learning_rate, b1, b2, eps))
 
 
 def clip_by_global_norm(max_norm: Any) -> optax.GradientTransformation:
@@ -56,29 +61,3 @@ def clip_by_global_norm(max_norm: Any) -> optax.GradientTransformation:
         return scale(grads, jnp.where(norm <= max_norm, 1, max_norm / norm))
 
     return optax.stateless(clip)
-
-
-def _on_rows(
-    optimizer: optax.GradientTransformation, *, linear: bool = False
-) -> optax.GradientTransformation:
-    """Runs an elementwise optimiser on the named rows of its state, and writes those back."""
-
-    def read(table: Any, grad: Any) -> Any:
-        return table.at[grad.ids].get(mode="clip") if isinstance(grad, RowGrad) else table
-
-    def write(rows: Any, table: Any, grad: Any) -> Any:
-        rows = rows.astype(table.dtype)
-        return table.at[grad.ids].set(rows, mode="drop") if isinstance(grad, RowGrad) else rows
-
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        grads = grads if linear else merge(grads)
-        grad_by_slot = optax.tree_map_params(optimizer, lambda _, grad: grad, state, grads)
-        rows = jax.tree.map(read, state, grad_by_slot)
-        # Without the barrier XLA may read the old rows again after the write, and copy the table.
-        values, rows = jax.lax.optimization_barrier(
-            optimizer.update(map_grads(values_of, grads), rows)
-        )
-        state = jax.tree.map(write, rows, state, grad_by_slot)
-        return map_grads(with_values, grads, values), state
-
-    return optax.GradientTransformation(optimizer.init, update)

@@ -23,7 +23,7 @@ class RowGrad:
         ids: `[n]`. An id may repeat. The id `size` pads, and its row is ignored.
         rows: `[n, ...]`.
         size: The number of rows in the table.
-        distinct: Whether it is known that no id but the padding repeats, and that padding is zero.
+        distinct: Whether it is known that no id repeats, and that any padding is last and zero.
     """
 
     ids: Any

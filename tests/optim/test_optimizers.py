@@ -5,11 +5,18 @@ import optax
 import pytest
 
 from softmax_lab import optim
+from softmax_lab.optim import rowwise
 
 SIZE, WIDTH = 11, 3
 
 
-def draw(rng, count=9):
+@pytest.fixture(params=["at once", "in chunks"])
+def either_form(request, monkeypatch):
+    if request.param == "in chunks":
+        monkeypatch.setattr(rowwise, "CPU_CHUNK", 3 * WIDTH)
+
+
+def draw(rng, count=7):
     """Gradients with repeated ids and padding, and their dense twin made by NumPy."""
     ids = rng.integers(-1, SIZE // 2 + 2, count)
     rows, other = rng.normal(size=(count, WIDTH)), rng.normal(size=4)
@@ -38,7 +45,7 @@ def assert_close(actual, expected):
         lambda library: library.chain(library.clip_by_global_norm(50.0), library.sgd(0.3)),
     ],
 )
-def test_sparse_steps_equal_optax_on_dense_gradients(make):
+def test_sparse_steps_equal_optax_on_dense_gradients(make, either_form):
     rng = np.random.default_rng(0)
     ours, theirs, params, expected = make(optim), make(optax), start(), start()
     state, their_state, update = ours.init(params), theirs.init(params), jax.jit(ours.update)
@@ -51,7 +58,7 @@ def test_sparse_steps_equal_optax_on_dense_gradients(make):
     assert_close(params, expected)
 
 
-def test_lazy_adam_is_adam_on_named_rows_and_leaves_the_others_bit_identical():
+def test_lazy_adam_is_adam_on_named_rows_and_leaves_the_others_bit_identical(either_form):
     rng, optimizer, params = np.random.default_rng(1), optim.lazy_adam(0.1), start()
     state, update = optimizer.init(params), jax.jit(optimizer.update)
     expected, mean, square = np.array(params["table"], float), *np.zeros((2, SIZE, WIDTH))
