@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from softmax_lab.attention.dot_product import attend_with_dropout, weights
 from softmax_lab.attention.normalizers import NORMALIZERS
@@ -26,9 +26,9 @@ def make(
 
     # Flax passes only the keywords that this signature names.
     def attention_fn(
-        query: Array,
-        key: Array,
-        value: Array,
+        query: ArrayLike,
+        key: ArrayLike,
+        value: ArrayLike,
         bias: Any = None,
         mask: Any = None,
         broadcast_dropout: bool = True,
@@ -45,7 +45,7 @@ def make(
             qk_attn_weights_einsum is None and attn_weights_value_einsum is None,
             "attention.make computes its own products; leave Flax's *_einsum_cls options unset.",
         )
-        batch = query.shape[:-3]
+        batch = jnp.shape(query)[:-3]
         q, k, v = (_one_batch_axis(jnp.asarray(x, dtype), batch) for x in (query, key, value))
         options: dict[str, Any] = {
             "scaling": scaling,

@@ -109,6 +109,7 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+@functools.partial(jax.jit, static_argnums=1)
 def _entmax(scores: Array, alpha: float) -> Array:
     """Finds τ by Newton's method on ‖max(x − τ, 0)‖ = 1, in the norm of order 1 / (α − 1).
 

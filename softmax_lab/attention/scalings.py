@@ -19,7 +19,7 @@ Query = Float[Array, "*batch queries heads dim"]
 Key = Float[Array, "*batch keys heads dim"]
 Visible = Integer[ArrayLike, "..."]
 """Broadcasts against `[batch, queries, heads, 1]`."""
-PerHead = Real[ArrayLike, "..."] | tuple[float, ...]
+PerHead = Real[ArrayLike, "..."] | tuple[float | int, ...]
 """A number, or one for each head. Our transformer learns an option that has this annotation."""
 
 

@@ -100,7 +100,7 @@ class Transformer(nn.Module):
         start = jnp.int32(0) if cache is None else cache.filled[0]
         slots = start + jnp.arange(x.shape[1])
         if positions is None:
-            positions = slots[None] if real is None else (real.cumsum(-1) - real)[:, slots]
+            positions = slots[None] if real is None else (jnp.cumsum(real, -1) - real)[:, slots]
         n = jnp.full((1, 1), x.shape[1]) if real is None else real.sum(-1, keepdims=True)
         mask = None if real is None else real[:, None, None]
         if cache is not None:

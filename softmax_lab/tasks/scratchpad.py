@@ -58,7 +58,7 @@ class ScratchpadSettings(shared.LengthSettings):
     learning_rate: float = 3e-3
     schedule: str = "cosine"
     log_every: int = 100
-    eval_every: int = 1000
+    eval_every: int = 3000
     checkpoint_every: int = 1000
 
 
