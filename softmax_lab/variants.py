@@ -150,7 +150,8 @@ class Registry(Generic[Result]):
             require(callable(variant), f"A {self.kind} is a call string or a function: {variant!r}")
             function = variant
         name, known = self._name(variant), self._options(function)
-        takes_any = inspect.getfullargspec(function).varkw is not None
+        parameters = inspect.signature(function).parameters.values()
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         for key, value in options.items():
             if key not in known and not takes_any:
                 raise unknown(f"argument of {name}", key, known)

@@ -1,5 +1,6 @@
 import builtins
 import contextlib
+import functools
 import sys
 from typing import Literal
 
@@ -120,6 +121,12 @@ def test_arguments_are_bound_converted_and_filled_in():
 def test_a_wrong_name_or_argument_gets_its_mend(text, message):
     with pytest.raises(ValueError, match=message):
         REGISTRY.bind(text)
+
+
+def test_a_decorator_does_not_hide_an_unknown_argument():
+    wrapped = functools.wraps(scaled)(lambda *args, **kwargs: scaled(*args, **kwargs))
+    with pytest.raises(InputError, match="Did you mean 'factor'"):
+        REGISTRY.bind(wrapped, factr=1)
 
 
 def test_a_name_is_never_redefined():

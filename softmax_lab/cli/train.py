@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     from softmax_lab import load_config, train
 
     config = load_config(args.config, args.overrides)
-    if config.get("replicas", 1) > 1 and not config.devices and not args.coordinator:
+    if config.get("replicas", 1) > 1 and config.devices != 1 and not args.coordinator:
         _split_cpu(config.replicas)
     summary = train(config, args.workdir)
     if not args.process_id:

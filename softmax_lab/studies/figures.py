@@ -18,7 +18,7 @@ from softmax_lab.studies.tables import one_line
 
 SPEED = "train/tokens_per_second"
 _COLORS = mpl.color_sequences["tab10"]
-_STYLES = [
+_STYLES: list[dict[str, Any]] = [
     {"color": color, "linestyle": line, "marker": marker, "markersize": 4}
     for line, marker in zip(("-", "--", ":", "-."), "os^D", strict=True)
     for color in _COLORS

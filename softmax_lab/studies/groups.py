@@ -1,7 +1,7 @@
 """Reads the runs under a folder, and gathers the seeds of each setting."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +86,7 @@ class Group:
 
     def histories(self) -> dict[str, list[tuple[int, float, Estimate]]]:
         """For each metric, its step, mean training time and value each time that it was logged."""
-        logged = {}
+        logged: dict[tuple[str, int, str], tuple[float, list[Any]]] = {}
         for run in self.finished:
             for file in ("metrics.jsonl", "replicas.jsonl"):  # Replicas replace their mean.
                 for row in read_rows(run.path / file):
@@ -104,9 +104,8 @@ class Group:
 def read_runs(root: Path) -> tuple[list[Run], dict[str, str]]:
     """The runs under a folder, and by name the reason for each folder that cannot be read."""
     require(root.is_dir(), f"There is no folder {root}.")
-    files = (file for name in ("summary.json", "point.json") for file in root.rglob(name))
     runs, unread = [], {}
-    for path in sorted({file.parent for file in files}):
+    for path in _run_folders(root, set()):
         folder, name = RunFolder(path), str(path.relative_to(root)) if path != root else root.name
         try:
             if (summary := folder.summary()) is None:
@@ -174,6 +173,18 @@ def telling_keys(groups: Sequence[Group]) -> list[str]:
         return len(pairs) > len({name for name, _ in pairs})
 
     return list(filter(tells, all_keys(groups)))
+
+
+def _run_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, so that a folder of links can gather runs from several places."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    if any((folder / name).exists() for name in ("summary.json", "point.json")):
+        yield folder
+    for child in sorted(folder.glob("*")):
+        if child.is_dir():
+            yield from _run_folders(child, seen)
 
 
 def _pool(samples: Iterable[tuple[Any, list[Any]]]) -> dict[Any, Estimate]:

@@ -118,6 +118,14 @@ def test_devices_part_groups_only_when_swept_and_a_copy_is_not_a_seed(tmp_path, 
     assert [(row["devices"], row["n"]) for row in read_csv(tmp_path)] == [("1", "1"), ("4", "2")]
 
 
+def test_links_to_runs_are_followed_once(tmp_path):
+    write_run(tmp_path / "elsewhere")
+    (tmp_path / "chosen").mkdir()
+    for name, target in {"a": "elsewhere", "b": "elsewhere", "loop": "chosen"}.items():
+        (tmp_path / "chosen" / name).symlink_to(tmp_path / target)
+    assert [run.name for run in read_runs(tmp_path / "chosen")[0]] == ["a"]
+
+
 def test_labels_leave_out_arguments_that_follow_from_the_name(tmp_path):
     for head in ("full", "tree(arity=2, size=1)", "tree(arity=8, size=1)", "nce(size=9)"):
         write_run(tmp_path / head, head=head)
