@@ -24,6 +24,7 @@ COMMANDS = {
     "report": "compare the runs in a folder",
     "evaluate": "score a run on its test data or on a text file",
     "generate": "continue a prompt with a trained language model",
+    "bench": "time every head on your corpus and device",
     "list": "show the bundled configs and every variant",
 }
 
@@ -32,7 +33,7 @@ def main() -> None:
     """Runs the command in `sys.argv`, and exits."""
     keep_freed_memory()
     _configure_libraries()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _leave)
     app.run(execute, flags_parser=lambda argv: parse(argv[1:]))
 
 
@@ -76,6 +77,12 @@ def execute(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         say("Interrupted.")
         return ExitCode.INTERRUPTED
+
+
+def _leave(number: int, frame: object) -> None:
+    """Ends a command that has nothing to save. An exception could be lost in a JAX callback."""
+    os.write(2, b"Interrupted.\n")
+    os._exit(ExitCode.INTERRUPTED)
 
 
 def _configure_libraries() -> None:

@@ -1,0 +1,39 @@
+import itertools
+import re
+
+import numpy as np
+import pytest
+from matplotlib import image
+
+from softmax_lab import heads
+from softmax_lab.cli import main
+from softmax_lab.heads.cutoffs import CostModel
+from softmax_lab.studies import bench, cost_fit
+
+
+def test_bench_prints_each_head_and_cutoffs_that_can_be_pasted(tmp_path, capsys):
+    (tmp_path / "counts.txt").write_bytes("\ufeff5\r\n0\r\n 3 \r\n\r\n1".encode())
+    flags = ["--config=lm_quickstart", "--config.model=lstm(width=4)", "--config.batch_size=1"]
+    flags += ["--config.context=4", "--head=tree", f"--counts={tmp_path}/counts.txt"]
+    assert main.execute(main.parse(["bench", *flags, f"--plot={tmp_path}/plot.png"])) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"^full +[\d.]+ +[\d.]+ +20 +1.0×$", printed, re.M)
+    assert re.search(r"^tree +[\d.]+ +[\d.]+ +15 +[\d.]+×$", printed, re.M)
+    assert heads.make(re.search("head='(.*)'", printed)[1], counts=np.ones(4), dim=4).cutoffs == ()
+    assert image.imread(tmp_path / "plot.png").std() > 0
+
+
+@pytest.mark.parametrize("content", [b"", b"the 5\nof 3\n", b"1\n-2\n", "1\n2".encode("utf-16")])
+def test_a_file_that_is_not_counts_is_refused(tmp_path, content):
+    (tmp_path / "counts.txt").write_bytes(content)
+    with pytest.raises(ValueError, match=r"--counts needs.*counts\.txt"):
+        bench.read_counts(str(tmp_path / "counts.txt"))
+
+
+def test_the_fit_recovers_a_known_cost_model():
+    model = CostModel(fixed=3e-5, per_product=1e-12, softmax_width=40.0, floor=512 * 64)
+    sizes = [
+        (*shape, w) for shape, w in itertools.product([(16, 16), (512, 64), (8192, 99)], (8, 99))
+    ]
+    times = [float(model.seconds(np.array(words), tokens, width)) for words, tokens, width in sizes]
+    assert tuple(cost_fit.fit(sizes, times)) == pytest.approx(tuple(model), rel=1e-4)
