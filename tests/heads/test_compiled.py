@@ -1,0 +1,88 @@
+"""What the compiler makes of the heads at real sizes. Nothing here is run, or timed."""
+
+import functools
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from softmax_lab import heads, optim
+from softmax_lab.heads import tiling
+from softmax_lab.studies.head_timing import train_step
+from tests.heads import cases
+from tests.heads.cases import KEY
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the bounds are for CPU tiles")
+
+
+@functools.cache
+def abstract(spec, size, dim):
+    words = cases.spellings(size) if spec in ("cnn", "char_lstm") else None
+    head = heads.make(spec, counts=1 / np.arange(1, size + 1), dim=dim, words=words)
+    return head, jax.eval_shape(head.init, KEY)
+
+
+def batch(tokens, dim):
+    return jax.ShapeDtypeStruct((tokens, dim), jnp.float32), jax.ShapeDtypeStruct(
+        (tokens,), jnp.int32
+    )
+
+
+def temporary(function, *arguments):
+    return function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def step_arguments(spec, size, tokens, dim):
+    optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.lazy_adam(1e-3))
+    head, params = abstract(spec, size, dim)
+    carried = params, jax.eval_shape(optimizer.init, params), KEY
+    return train_step(optimizer), head, carried, *batch(tokens, dim)
+
+
+@on_cpu
+def test_the_exact_loss_holds_a_bounded_share_of_the_logits():
+    head, params = abstract("full", 100_000, 256)
+    gradient = jax.jit(jax.grad(lambda p, head, *batch: head.loss(p, *batch)))
+    few, many = (temporary(gradient, params, head, *batch(n, 256)) for n in (2048, 20480))
+    assert few < 2048 * 100_000 * 4 / 3
+    assert many < 2 * few
+
+
+@pytest.mark.parametrize(
+    "name", ["sampled", "target_sampling", "nce", "negative_sampling", "blackout", "tree"]
+)
+def test_a_sparse_step_copies_no_table(name):
+    small, large = (temporary(*step_arguments(name, size, 64, 64)) for size in (10**4, 10**6))
+    assert large < (2.5 if name == "tree" else 1.3) * small  # A tree's paths grow as log V.
+    assert large < 4 * 10**6  # Not even the bias.
+
+
+@pytest.mark.parametrize("name", ["full", "adaptive", "class_based", "tree", "differentiated"])
+def test_top_k_and_sample_stream_over_the_vocabulary(name):
+    head, params = abstract(name, 10**6, 64)
+
+    def both(head, params, hidden):
+        return head.top_k(params, hidden, 10), head.sample(params, hidden, KEY)
+
+    assert temporary(jax.jit(both), head, params, batch(1024, 64)[0]) < 1024 * 10**6 * 4 / 40
+
+
+@pytest.mark.parametrize("name", cases.BUILT_IN)
+def test_a_step_lowers_for_gpus_and_tpus_with_no_table_baked_in(name, monkeypatch):
+    monkeypatch.setattr(tiling, "CPU", tiling.ACCELERATOR)
+    size = 20_011 if name in ("cnn", "char_lstm") else 200_003
+    step, head, *rest = step_arguments(name, size, 8200, 64)
+    exported = jax.export.export(step, platforms=["cuda", "tpu"])(head, *rest)
+    assert len(exported.mlir_module_serialized) < 400_000
+
+
+def test_importing_the_heads_loads_no_heavy_library():
+    code = "import sys, softmax_lab.heads; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert "softmax_lab.heads" in loaded.stdout.split()
+    assert not {"flax", "orbax", "tensorboard", "matplotlib"} & set(loaded.stdout.split())

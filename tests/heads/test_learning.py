@@ -1,0 +1,60 @@
+"""Heads, trained as a user would, recover distributions that are known."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import optax
+import pytest
+from scipy import special
+
+from softmax_lab import heads, optim
+from tests.heads import cases
+
+
+def train(head, truth, steps, rate, *, batch=64):
+    """Fits the head and one hidden vector for each context to draws from `truth[context]`."""
+    rng = np.random.default_rng(0)
+    contexts = rng.integers(len(truth), size=(steps, batch))
+    targets = (rng.random((steps, batch, 1)) > truth.cumsum(axis=1)[contexts]).sum(axis=2)
+    optimizer = optim.lazy_adam(optax.cosine_decay_schedule(rate, steps))
+
+    @jax.jit
+    def fit(head, vectors):
+        def step(state, batch):
+            ((params, vectors), moments), (contexts, targets, key) = state, batch
+            _, grads = head.value_and_sparse_grad(params, vectors[contexts], targets, key=key)
+            by_vectors = optim.to_dense(optim.embedding_grad(vectors, contexts, grads[1]))
+            updates, moments = optimizer.update((grads[0], by_vectors), moments)
+            return (optim.apply_updates((params, vectors), updates), moments), None
+
+        start = head.init(cases.KEY), vectors
+        batches = contexts, targets, jax.random.split(cases.KEY, steps)
+        return head.log_softmax(*jax.lax.scan(step, (start, optimizer.init(start)), batches)[0][0])
+
+    return np.asarray(fit(head, np.float32(rng.normal(size=(len(truth), head.dim)))))
+
+
+def divergence(truth, log_p):
+    return np.sum(truth * (np.log(truth) - log_p)) / len(truth)
+
+
+@pytest.mark.parametrize(
+    "spec", [*cases.BUILT_IN, "adaptive(cutoffs=(6,))", "differentiated(cutoffs=(6,))"]
+)
+def test_a_head_closes_nine_tenths_of_the_gap_from_unigram_to_truth(spec):
+    size, rng = 16, np.random.default_rng(1)
+    truth = special.softmax(2 * rng.normal(size=(4, size)), axis=1)
+    unigram = truth.mean(axis=0)
+    head = heads.make(spec, counts=unigram, dim=16, words=cases.spellings(size))
+    learnt = train(head, truth, 120, 0.005 if spec == "cnn" else 0.03)
+    assert divergence(truth, learnt) < 0.1 * divergence(truth, np.log(unigram))
+
+
+@pytest.mark.parametrize("name", ["sampled", "nce", "negative_sampling", "blackout"])
+def test_a_skewed_proposal_is_corrected_for(name):
+    truth = special.softmax(np.linspace(0, 2, 8))[None]
+    head = heads.make(name, counts=2.0 ** -np.arange(8), dim=2, num_samples=128)
+    uncorrected = dataclasses.replace(head, log_q=0 * head.log_q - np.float32(np.log(8)))
+    assert divergence(truth, train(head, truth, 300, 0.1)) < 0.01
+    assert divergence(truth, train(uncorrected, truth, 300, 0.1)) > 0.1

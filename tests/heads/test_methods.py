@@ -1,0 +1,199 @@
+"""What is particular to one head, and the variants that the contract suite leaves out."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from softmax_lab import heads
+from softmax_lab.heads import self_normalized, streaming
+from tests.heads import cases
+from tests.heads.cases import DIM, KEY, SIZE, TOKENS, assert_close, assert_gradient, loss_and_grads
+from tests.heads.small_tiles import small_tiles  # noqa: F401
+
+
+def case_of(name):
+    return cases.case(cases.SPECS[cases.BUILT_IN.index(name)])
+
+
+@pytest.mark.parametrize(
+    ("spec", "size", "tokens"),
+    [
+        ("differentiated(cutoffs=(3, 11), project=True)", 29, 5),
+        ("class_based(classes=frequency)", 53, 19),
+        ("class_based(classes=random, num_classes=1)", 7, 1),
+        ("class_based(classes=equal_size, num_classes=7)", 7, 2),
+        ("tree(kind=balanced)", 43, 3),
+        ("tree", 2, 1),
+        ("tree", 3, 5),
+        ("adaptive(cutoffs=(1,))", 2, 1),
+        ("target_sampling(num_samples=3)", 211, 11),
+        ("sampled(num_samples=50)", 2, 3),
+    ],
+)
+def test_variants_and_odd_sizes_match_the_oracle(spec, size, tokens):
+    head, oracle, params, hidden, targets, weights = cases.case(spec, size, tokens, seed=size)
+    loss, grads = loss_and_grads(head, params, hidden, targets, weights)
+    assert_close(loss, oracle.loss(params, hidden, targets, weights, KEY))
+    assert_gradient(
+        lambda p, h: oracle.loss(p, h, targets, weights, KEY), (params, hidden), grads[:2]
+    )
+    assert_close(head.log_softmax(params, hidden), oracle.log_softmax(params, hidden))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_linear_cross_entropy_equals_optax_over_several_batch_axes(dtype):
+    rng = np.random.default_rng(0)
+    hidden, table = rng.normal(size=(3, 7, 8)).astype(dtype), np.float32(rng.normal(size=(19, 8)))
+    targets = rng.integers(19, size=(3, 7))
+
+    def plain(hidden, table):
+        logits = hidden.astype(jnp.float32) @ table.T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+
+    ours = jax.value_and_grad(lambda *both: heads.linear_cross_entropy(*both, targets), (0, 1))
+    expected = jax.jit(jax.value_and_grad(plain, (0, 1)))(hidden, table)
+    assert_close(jax.jit(ours)(hidden, table), expected, 2e-5 if dtype == jnp.float32 else 5e-4)
+
+
+def test_the_bfloat16_error_does_not_grow_with_the_number_of_tiles():
+    head, _, params, hidden, *_ = case_of("full")
+
+    def error(copies):
+        many = np.tile(hidden[:16].astype(jnp.bfloat16), (copies, 1))
+        targets = np.tile(np.arange(16), copies)
+        rough, exact = (
+            np.asarray(head.value_and_sparse_grad(params, h, targets)[1][0]["embedding"])
+            for h in (many, np.float32(many))
+        )
+        return np.linalg.norm(rough - exact) / np.linalg.norm(exact)
+
+    assert 0 < error(512) < 1.5 * error(1)
+
+
+def test_an_unused_cluster_or_class_has_a_gradient_of_exactly_zero():
+    for name in ("adaptive", "class_based"):
+        head, oracle, params, hidden, _, weights = case_of(name)
+        targets = np.full(TOKENS, oracle.counts.argmax(), np.int32)
+        grads = loss_and_grads(head, params, hidden, targets, weights)[1][0]
+        if name == "adaptive":
+            unused = [grads["tail_1"], grads["tail_2"]]
+        else:
+            unused = [
+                np.asarray(x)[np.asarray(head.row_classes) > 0] for x in grads["words"].values()
+            ]
+        assert not any(np.any(leaf) for leaf in jax.tree.leaves(unused))
+
+
+def test_adaptive_equals_pytorch_given_its_weights():
+    torch = pytest.importorskip("torch")
+    layer = torch.nn.AdaptiveLogSoftmaxWithLoss(DIM, SIZE, [5, 17])
+    hidden = np.float32(np.random.default_rng(0).normal(size=(TOKENS, DIM)))
+    weights = {name: value.numpy() for name, value in layer.state_dict().items()}
+    params = {"head": weights["head.weight"]} | {
+        f"tail_{i + 1}": {
+            "projection": weights[f"tail.{i}.0.weight"],
+            "embedding": weights[f"tail.{i}.1.weight"],
+        }
+        for i in range(2)
+    }
+    head = heads.make("adaptive(cutoffs=(5, 17))", counts=np.ones(SIZE), dim=DIM)
+    assert_close(
+        head.log_softmax(params, hidden), layer.log_prob(torch.tensor(hidden)).detach().numpy()
+    )
+
+
+@pytest.mark.parametrize("name", ["sampled", "target_sampling"])
+def test_with_many_samples_the_loss_nears_the_exact_one_also_on_the_likeliest_word(name):
+    _, oracle, params, hidden, *_ = case_of("full")
+    log_p = oracle.log_softmax(params, 3 * hidden)
+    head = heads.make(name, counts=oracle.counts, dim=DIM, num_samples=50_000)
+    loss = head.loss(params, 3 * hidden, log_p.argmax(axis=1), key=KEY)
+    assert loss == pytest.approx(-log_p.max(axis=1).mean(), abs=0.02)
+
+
+def test_infrequent_normalization_takes_each_token_equally_often_and_a_steady_number():
+    live, keys = jnp.arange(50) % 5 > 0, jax.random.split(KEY, 2000)
+    chosen = np.asarray(jax.vmap(lambda key: self_normalized.fraction_of(live, 0.1, key))(keys))
+    assert set(chosen.sum(axis=1)) == {4}
+    np.testing.assert_allclose(chosen.mean(axis=0), 0.1 * live, atol=0.03)
+
+
+@pytest.mark.parametrize("name", ["adaptive", "tree", "class_based", "differentiated"])
+def test_shuffling_ids_with_their_counts_gives_the_same_model(name):
+    head, _, params, hidden, targets, _ = case_of(name)
+    counts, order = np.arange(SIZE, 0, -1) ** 2, np.random.default_rng(0).permutation(SIZE)
+    plain, shuffled = (heads.make(head.spec, counts=c, dim=DIM) for c in (counts, counts[order]))
+    if name == "class_based":  # Rows within a class go by id.
+        rows = np.asarray(plain.rows)[order[np.asarray(shuffled.ids)]]
+        own = params | {"words": {key: x[rows] for key, x in params["words"].items()}}
+    else:
+        own = params
+    assert_close(
+        shuffled.log_softmax(own, hidden), np.asarray(plain.log_softmax(params, hidden))[:, order]
+    )
+
+
+@pytest.mark.parametrize("name", ["full", "negative_sampling", "infrequent_normalization"])
+def test_a_table_split_by_rows_over_devices_gives_what_one_device_does(name):
+    head, _, params, *batch = case_of(name)
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "vocab"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")
+    )
+    padded = {key: np.concatenate([x, 50 + x[:1]]) for key, x in params.items()}
+    padded = jax.device_put(padded, NamedSharding(mesh, PartitionSpec("vocab")))
+    with jax.set_mesh(mesh):
+        loss, (grads, *rest) = loss_and_grads(jax.device_get(head), padded, *batch)
+        log_probs = jax.device_get(head).log_prob(padded, *batch[:2])
+    grads = {key: np.asarray(x)[:SIZE] for key, x in grads.items()}
+    assert_close((loss, (grads, *rest)), loss_and_grads(head, params, *batch))
+    assert_close(log_probs, head.log_prob(params, *batch[:2]))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", ["adaptive", "sampled"])
+def test_sharded_inputs_need_no_mesh_in_force(name, axis_type):
+    head, oracle, params, *batch = case_of(name)
+    batch = [x[:22] for x in batch]
+    mesh = jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu")[:2])
+    sharded = jax.device_put(batch, NamedSharding(mesh, PartitionSpec("batch")))
+    loss, grads = loss_and_grads(jax.device_get(head), params, *sharded)
+    assert_close(loss, oracle.loss(params, *batch, KEY))
+    assert_gradient(lambda p: oracle.loss(p, *batch, KEY), [params], grads[0])
+
+
+def test_top_k_is_exact_when_it_looks_only_into_the_best_groups(monkeypatch):
+    monkeypatch.setattr(streaming, "MAX_CHUNK_WORDS", 512)
+    head, oracle, params, hidden, *_ = cases.case("full", 1201, 3)
+    expected = np.argsort(-oracle.log_softmax(params, hidden))[:, :5]
+    np.testing.assert_array_equal(head.top_k(params, hidden, 5)[1], expected)
+
+
+def test_top_k_pads_where_too_few_words_remain_and_refuses_a_bad_k():
+    head, _, params, hidden, *_ = cases.case("full", 3, 1)
+    log_probs, ids = head.top_k(params, hidden[0], 3, exclude=np.array([0, 2]))
+    assert (list(ids), list(log_probs[1:])) == ([1, -1, -1], [-np.inf] * 2)
+    for k in (0, 4, 1.5):
+        with pytest.raises(ValueError, match="k must"):
+            head.top_k(params, hidden, k)
+
+
+def test_an_empty_batch_has_loss_zero():
+    head, _, params, hidden, targets, _ = case_of("full")
+    assert head.loss(params, hidden[:0], targets[:0]) == 0
+    assert head.log_prob(params, hidden[:0], targets[:0]).shape == (0,)
+
+
+def test_a_word_whose_bias_is_minus_infinity_is_left_out():
+    head, _, params, hidden, targets, weights = case_of("full")
+    banned = np.arange(SIZE) < 20
+    targets = np.where(targets < 20, -1, targets)
+    results = [
+        loss_and_grads(
+            head, params | {"bias": np.where(banned, low, params["bias"])}, hidden, targets, weights
+        )
+        for low in (-np.inf, -1e4)
+    ]
+    assert_close(*results)
