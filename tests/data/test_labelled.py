@@ -1,0 +1,80 @@
+import gzip
+
+import pytest
+
+from softmax_lab.data import labelled
+from softmax_lab.errors import InputError
+
+ROWS = [(format(number, "b"), number % 2) for number in range(19)] + [("", 0)]
+CLEAN = "".join(f"{string}\t{label}\n" for string, label in ROWS)
+
+
+def load(path, **settings):
+    return labelled.load(labelled.LabelledSettings(source=str(path), **settings), max_length=50)
+
+
+def write(folder, content, name="strings.txt"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+def test_one_file_is_split_without_losing_or_repeating_a_line(tmp_path):
+    splits = load(write(tmp_path, CLEAN))
+    assert [len(split.labels) for split in splits] == [16, 2, 2]
+    found = [
+        ("".join(map(str, row[:length])), label)
+        for split in splits
+        for row, length, label in zip(*split.padded(), split.labels, strict=True)
+    ]
+    assert sorted(found) == sorted(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "encoding"),
+    [
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), "a.txt", "utf-8"),
+        (CLEAN.replace("\n", " \r\r").rstrip(), "a.txt", "utf-8"),
+        (CLEAN.replace("\t", ","), "a b.csv", "utf-8"),
+        (CLEAN.replace("\t", " , "), "a.csv", "utf-8"),
+        (CLEAN.replace("\t", "\u3000\xa0"), "字符串.txt", "utf-8"),
+        (CLEAN.replace("\t", "\u2028\f"), "a.txt", "utf-8"),
+        (CLEAN.replace("1", "1 "), "a.txt", "utf-8"),
+        (gzip.compress(CLEAN.encode()), "a.txt.gz", "utf-8"),
+        (CLEAN.encode("utf-16"), "a.txt", "utf-16"),
+    ],
+    ids=range(9),
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content, name, encoding):
+    saved = load(write(tmp_path, content, name), encoding=encoding)
+    assert labelled.checksum(saved) == labelled.checksum(load(write(tmp_path, CLEAN)))
+
+
+def test_the_checksum_sees_a_changed_label(tmp_path):
+    before = labelled.checksum(load(write(tmp_path, CLEAN)))
+    assert labelled.checksum(load(write(tmp_path, CLEAN.replace("\t0", "\t1", 1)))) != before
+
+
+def test_a_folder_gives_its_own_splits_in_any_alphabet(tmp_path):
+    for name, line in (("train.txt", "(e\u0301) 1"), ("dev.txt", "é,, 0"), ("test.txt", ")( 0")):
+        write(tmp_path, line, name)
+    splits = load(tmp_path, alphabet="()é,")
+    assert [split.strings[0].tolist() for split in splits] == [[0, 2, 1], [2, 3, 3], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1\f1 0\n\n012 1\n", "line 3: '2' is not among .* data.alphabet"),
+        ("0110\n", "line 1: cannot read"),
+        ("string,label\n", "line 1: cannot read"),
+        ("01 2\n", "line 1: cannot read"),
+        ("0" * 51 + " 1", "over 50 symbols"),
+        ("\n\n", "is empty"),
+        ("01 1\n", "at least 10"),
+        (CLEAN.encode("utf-16"), r"strings\.txt .* data\.encoding"),
+    ],
+    ids=range(8),
+)
+def test_a_mistake_is_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        load(write(tmp_path, content))

@@ -1,0 +1,151 @@
+"""The formal-language and scratchpad tasks, through the one training loop."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import softmax_lab
+from softmax_lab import formal, tasks
+from softmax_lab.errors import InputError
+from softmax_lab.tasks.config import read_settings
+from softmax_lab.tasks.length_generalization import held_out_bits, random_bits
+from softmax_lab.tasks.task import History, SavedRun
+
+SMALL = {"replicas": 2, "train_length": 4, "test_length": 11, "test_strings": 32, "devices": 1}
+
+
+def settings_of(config, overrides):
+    return read_settings(softmax_lab.load_config(config, overrides))
+
+
+def build(config, overrides, saved=None):
+    return tasks.build(settings_of(config, overrides), History(None, lambda folder: saved))
+
+
+def replicate(params, count):
+    return jax.tree.map(lambda leaf: np.stack([leaf] * count), params)
+
+
+def test_first_is_learnt_and_each_seed_is_reported(tmp_path):
+    overrides = SMALL | {"model.layers": 1, "steps": 500, "batch_size": 8, "learning_rate": 0.003}
+    overrides |= {"attention.scaling": "ssmax", "devices": 2}
+    summary = softmax_lab.train(softmax_lab.load_config("first", overrides), tmp_path)
+    assert summary["replicas"]["valid/accuracy"] == [1, 1]
+    bits = summary["replicas"]["test/bits"]
+    assert bits[0] != bits[1] and summary["metrics"]["test/bits"] == pytest.approx(np.mean(bits))
+    curve = summary["curves"]["test/bits_by_length"]
+    assert list(map(int, curve)) == [4, 10, 11] and list(curve.values())[-1] == bits
+    assert 0 < summary["metrics"]["attention/layer_0/entropy"] < math.log(5)
+    assert summary["variants"]["attention.scaling"] == "ssmax(s=1.0)"
+    events = b"".join(path.read_bytes() for path in tmp_path.rglob("events.out.*"))
+    assert b"attention/layer_0/head_0" in events and b"PNG" in events
+
+
+def test_the_scratchpad_is_learnt_and_carries_over_to_longer_strings(tmp_path):
+    overrides = SMALL | {"replicas": 1, "test_length": 8, "steps": 400, "learning_rate": 0.01}
+    overrides |= {"model": "transformer(width=32, ffn_width=32, max_positions=8)", "batch_size": 16}
+    summary = softmax_lab.train(softmax_lab.load_config("parity_scratchpad", overrides), tmp_path)
+    assert summary["metrics"]["test/accuracy"] == 1
+
+
+def test_the_paper_s_model_starts_as_pytorch_s_encoder_does():
+    params = jax.device_get(jax.jit(build("first", {}).init)(jax.random.key(0)))
+    layer = params["transformer"]["layer_0"]
+    jax.tree.map(np.testing.assert_array_equal, layer, params["transformer"]["layer_1"])
+    bounds = {
+        ("attention", "query"): math.sqrt(6 / (16 + 48)),
+        ("attention", "key_value"): math.sqrt(6 / (16 + 48)),
+        ("attention", "output"): 1 / 4,
+        ("feed_forward", "hidden"): 1 / 4,
+        ("feed_forward", "output"): 1 / 8,
+    }
+    for (sublayer, name), bound in bounds.items():
+        weight, bias = (np.abs(layer[sublayer][name][key]).max() for key in ("weight", "bias"))
+        assert 0.95 * bound < weight <= bound
+        assert bias == 0 if sublayer == "attention" else bound / 2 < bias <= bound
+    assert 0.7 < params["embedding"].std() < 1.3
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 48 + 2 * 3280 + 17
+
+
+def test_a_run_starts_from_a_construction_with_its_loss_and_finite_gradients():
+    task = build("parity", SMALL | {"model": "parity(layer_norm_eps=0, eta=0.25)", "batch_size": 8})
+
+    @jax.jit
+    def step(key):
+        return task.loss_and_grad((), task.init(key), (), task.batch((), key, 0), key)
+
+    loss, grads, _ = step(jax.random.key(0))
+    assert loss == pytest.approx(0.25, rel=1e-4)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
+
+
+def test_a_registered_language_is_scored_and_a_diverged_replica_gets_nan(monkeypatch):
+    monkeypatch.setattr(formal.LANGUAGES, "_functions", dict(formal.LANGUAGES._functions))
+    formal.register_language("last", lambda bits: bits[-1])
+    formal.register_language("branching", lambda bits: bool(bits[0]))
+    overrides = SMALL | {"language": "last", "model": "parity_ffnn(length=4)", "test_length": 4}
+    task = build("first", overrides)
+    params = replicate(task.init(None), 2)
+    params["readout"]["bias"][1] = np.nan
+    found = task.evaluate(params, True).scalars
+    bits = held_out_bits(settings_of("first", overrides), "test", 4)
+    right = bits.sum(1) % 2 == bits[:, -1]
+    np.testing.assert_allclose(found["test/accuracy"], [right.mean(), np.nan])
+    expected = np.log2(1 + np.exp(np.where(right, -0.5, 0.5))).mean()
+    np.testing.assert_allclose(found["test/bits"], [expected, np.nan])
+    with pytest.raises(InputError, match="one truth value"):
+        build("first", {"language": "branching"})
+
+
+def test_strings_from_a_file_keep_their_own_lengths_and_labels(tmp_path):
+    strings = [format(number, "b")[1:] for number in range(2, 62)]
+    (tmp_path / "a.txt").write_text("".join(f"{s} {s.count('1') % 2}\n" for s in strings))
+    task = build("first", {"data.source": tmp_path / "a.txt", "model": "parity", "batch_size": 64})
+    symbols, lengths, labels = jax.jit(task.batch)(task.constants, jax.random.key(0), 0)
+    assert len(set(lengths.tolist())) > 2
+    np.testing.assert_array_equal(np.sum(symbols, 1) % 2, labels)
+    found = task.evaluate(replicate(task.init(None), 1), False).scalars
+    assert found["valid/accuracy"] == found["test/accuracy"] == 1
+
+
+def test_init_from_gives_each_replica_its_own_weights():
+    overrides = SMALL | {"model": "first"}
+    params = replicate(build("first", overrides).init(None), 2)
+    params["embedding"][1] *= 2
+    saved = SavedRun(settings_of("first", overrides), params, {}, {}, {})
+    overrides |= {"init_from": "earlier"}
+    jax.tree.map(
+        np.testing.assert_array_equal, build("first", overrides, saved).initial_params, params
+    )
+    with pytest.raises(InputError, match="set replicas=2"):
+        build("first", overrides | {"replicas": 3}, saved)
+    with pytest.raises(InputError, match="do not fit"):
+        build("first", overrides | {"model": "parity"}, saved)
+
+
+def test_random_bits_are_fair_and_independent():
+    bits = np.asarray(jax.jit(random_bits, static_argnums=(1, 2))(jax.random.key(0), 4000, 70))
+    np.testing.assert_allclose((2 * bits.T - 1) @ (2 * bits - 1) / 4000, np.eye(70), atol=0.08)
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "message"),
+    [
+        ("first", {"language": "parityy"}, "Did you mean 'parity'"),
+        ("first", {"test_length": 100_001}, "at most 100,000"),
+        ("first", {"replicas": 0}, "at least 1"),
+        ("first", {"model": "feed_forward"}, "only strings of length 10"),
+        ("first", {"model": "first", "attention.scaling": "log_n"}, "does not apply"),
+        ("first", {"model.positions": "learnt", "test_length": 2000}, "max_positions=2001"),
+        ("first", {"init_from": "parity(c=2)"}, "set model="),
+        ("first", {"data.encoding": "gbk"}, "set data.source"),
+        ("first", {"data.source": "a.txt", "test_length": 5}, "test_length does not apply"),
+        ("parity_scratchpad", {"test_length": 5000}, "max_positions=5000"),
+        ("parity_scratchpad", {"position_ids": "coupled"}, "Did you mean 'uncoupled'"),
+    ],
+)
+def test_a_mistake_is_named(config, overrides, message):
+    with pytest.raises(InputError, match=message):
+        build(config, overrides)
