@@ -1,0 +1,84 @@
+"""FIRST trained at lengths 10 to 300 and tested at 1000, with and without ln n, for 20 seeds.
+
+python experiments/first_lengths.py                  # about 7 minutes on one core
+python experiments/first_lengths.py --steps=100000   # the paper's steps at every length
+"""
+
+import argparse
+
+import numpy as np
+import recording
+
+SCALINGS = ("sqrt_d", "log_n")
+STEPS = {10: 5000, 30: 5000, 100: 5000, 300: 3000}
+REPLICATION = {
+    10: ("0.513 (0.40)", "0.976 (0.51)"),
+    30: ("0.733 (0.39)", "1.000 (1.00)"),
+    100: ("0.889 (0.50)", "1.000 (1.00)"),
+    300: ("0.974 (0.48)", "1.000 (1.00)"),
+}
+"""Mean (worst) of 20 runs, from the logs of giacomocamposampiero/palindrome-transformer."""
+
+
+def run(length: int, scaling: str, steps: int) -> dict:
+    overrides = {"train_length": length, "attention.scaling": scaling, "steps": steps}
+    summary = recording.train(
+        f"first_{length}_{scaling}",
+        "first",
+        overrides | {"eval_every": steps, "checkpoint_every": 1000},
+    )
+    return {
+        "steps": summary["step"],
+        **{
+            metric: summary["replicas"][metric]
+            for metric in ("valid/accuracy", "test/accuracy", "test/bits")
+        },
+        "accuracy_by_length": summary["curves"]["test/accuracy_by_length"],
+    }
+
+
+def cell(accuracies: list[float]) -> str:
+    solved = sum(accuracy >= 0.99 for accuracy in accuracies)
+    return f"{np.mean(accuracies):.3f} ({min(accuracies):.2f}), {solved} solved"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int)
+    steps = parser.parse_args().steps
+    runs = {
+        (n, scaling): run(n, scaling, steps or STEPS[n])
+        for n in REPLICATION
+        for scaling in SCALINGS
+    }
+    recording.save_results("first_lengths", {f"{n} {s}": found for (n, s), found in runs.items()})
+    recording.print_table(
+        ["Train length", "Steps", *SCALINGS, "Replication, standard", "Replication, ln n"],
+        [
+            [
+                n,
+                f"{steps or STEPS[n]:,}",
+                *(cell(runs[n, scaling]["test/accuracy"]) for scaling in SCALINGS),
+                *published,
+            ]
+            for n, published in REPLICATION.items()
+        ],
+    )
+
+    figure, axes = recording.panels(1, len(REPLICATION), sharex=True, sharey=True)
+    for panel, n in zip(axes, REPLICATION, strict=True):
+        for scaling, color in zip(SCALINGS, ("C0", "C1"), strict=True):
+            curve = runs[n, scaling]["accuracy_by_length"]
+            lengths, seeds = [int(length) for length in curve], np.array(list(curve.values()))
+            panel.plot(lengths, seeds, color=color, alpha=0.2, linewidth=0.8)
+            panel.plot(lengths, seeds.mean(1), "o-", color=color, linewidth=2.2, label=scaling)
+        panel.set(
+            xscale="log", xlabel="test length", title=f"Length {n}, {steps or STEPS[n]:,} steps"
+        )
+    axes[0].set_ylabel("accuracy (mean and each seed)")
+    axes[-1].legend(loc="lower left")
+    recording.save_figure("first_lengths", figure)
+
+
+if __name__ == "__main__":
+    main()

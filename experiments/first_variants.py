@@ -1,0 +1,56 @@
+"""FIRST trained at length 10 and tested at 1000 under every scaling and normaliser, for 20 seeds.
+
+python experiments/first_variants.py
+"""
+
+import numpy as np
+import recording
+
+from softmax_lab import attention
+
+ARGUMENTS = {
+    "clipped_log_n": ["clipped_log_n(train_length=11)"],  # CLS and ten bits.
+    "cosine": ["cosine", "cosine(gain=2, log_n=True)"],
+}
+
+
+def run(key: str, variant: str) -> dict:
+    name = "".join(character if character.isalnum() else "_" for character in variant).strip("_")
+    overrides = {key: variant, "test_strings": 20}
+    replicas = recording.train(f"first_variant_{name}", "first", overrides)["replicas"]
+    return {metric: replicas[metric] for metric in ("valid/accuracy", "test/accuracy")}
+
+
+def main() -> None:
+    scalings = [call for name in attention.scaling_names() for call in ARGUMENTS.get(name, [name])]
+    normalizers = [name for name in attention.normalizer_names() if name != "softmax"]
+    runs = {variant: run("attention.scaling", variant) for variant in scalings}
+    runs |= {variant: run("attention.normalizer", variant) for variant in normalizers}
+    recording.save_results("first_variants", runs)
+    recording.print_table(
+        ["Variant", "Length 10", "Length 1000", "Seeds solved"],
+        [
+            [
+                f"`{variant}`",
+                *(f"{np.mean(accuracies):.3f}" for accuracies in found.values()),
+                sum(accuracy >= 0.99 for accuracy in found["test/accuracy"]),
+            ]
+            for variant, found in runs.items()
+        ],
+    )
+
+    figure, (panel,) = recording.panels(1, 1)
+    figure.set_size_inches(7.4, 4.6)
+    for row, (variant, found) in enumerate(runs.items()):
+        seeds, color = found["test/accuracy"], "C0" if variant in scalings else "C2"
+        panel.plot(seeds, row + np.linspace(-0.3, 0.3, len(seeds)), ".", color=color, alpha=0.5)
+        panel.plot(np.mean(seeds), row, "k|", markersize=14, markeredgewidth=2)
+    panel.set_yticks(range(len(runs)), list(runs))
+    panel.invert_yaxis()
+    panel.set_xlabel("accuracy at length 1000: each seed, and their mean")
+    panel.set_title("Scalings with softmax (blue), normalisers with sqrt_d (green)", fontsize=10)
+    recording.save_figure("first_variants", figure)
+
+
+if __name__ == "__main__":
+    main()

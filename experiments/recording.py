@@ -1,0 +1,63 @@
+"""Where the attention and formal-language experiments keep their runs, results and figures.
+
+Runs go under runs/experiments, so a script that is started again resumes them, or only redraws.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import softmax_lab
+from softmax_lab.training.allocator import keep_freed_memory
+
+ROOT = Path(__file__).resolve().parents[1]
+RUNS = ROOT / "runs" / "experiments"
+
+keep_freed_memory()  # As the command line does.
+
+
+def train(name: str, config: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The summary of the run of this name, which is trained if it has not finished."""
+    summary = softmax_lab.train(softmax_lab.load_config(config, overrides), RUNS / name)
+    if summary["status"] == "interrupted":
+        raise SystemExit("Interrupted. Run the same command to resume.")
+    return summary
+
+
+def history(name: str, metric: str) -> dict[int, float]:
+    """A metric of the run of this name, by step."""
+    lines = map(json.loads, (RUNS / name / "metrics.jsonl").read_text().splitlines())
+    return {line["step"]: line[metric] for line in lines if metric in line}
+
+
+def save_results(name: str, results: dict[str, Any]) -> None:
+    """Writes experiments/results/NAME.json to five significant digits, a line for each key."""
+    text = json.dumps(results, default=lambda array: np.asarray(array).tolist())
+    rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.5g}"))
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items())
+    path = ROOT / "experiments" / "results" / f"{name}.json"
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def panels(rows: int, columns: int, **sharing: Any) -> tuple[Figure, list[Any]]:
+    """A figure, and its axes in reading order."""
+    figure = Figure(figsize=(3.7 * columns, 3.1 * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+    for panel in axes:
+        panel.grid(alpha=0.25)
+    return figure, axes
+
+
+def save_figure(name: str, figure: Figure) -> None:
+    """Writes docs/figures/NAME.png."""
+    figure.savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=100)
+
+
+def print_table(header: list[str], rows: list[list[Any]]) -> None:
+    """Prints a Markdown table."""
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()

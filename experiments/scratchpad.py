@@ -1,0 +1,61 @@
+"""PARITY with a scratchpad: how far it carries, and what it owes to cosine, ln n and position ids.
+
+python experiments/scratchpad.py
+"""
+
+import math
+
+import numpy as np
+import recording
+
+GAIN = 2
+ABLATIONS = {
+    "without ln n": {"attention.scaling": f"cosine(gain={GAIN * math.log(30):.0f})"},
+    "without cosine": {"attention.scaling": "log_n"},
+    "without either": {"attention.scaling": "sqrt_d"},
+    "consecutive ids": {"position_ids": "consecutive"},
+    "uncoupled ids": {"position_ids": "uncoupled"},
+}
+"""Without ln n, the gain is what a query with 30 keys had."""
+SHOWN = (20, 100, 200, 1000)
+
+
+def run(label: str, overrides: dict) -> dict[int, list[float]]:
+    """Each seed's share of strings whose whole scratchpad greedy decoding gets right."""
+    name = "scratchpad_" + label.replace(" ", "_")
+    curves = recording.train(name, "parity_scratchpad", overrides)["curves"]
+    return {int(n): seeds for n, seeds in curves["test/accuracy_by_length"].items()}
+
+
+def main() -> None:
+    default = run("default", {})
+    same_weights = {
+        "init_from": recording.RUNS / "scratchpad_default",
+        "learning_rate": 0,
+        "steps": 1,
+    }
+    runs = {"full recipe": run("longer", same_weights | {"test_length": 1000}) | default}
+    for label, overrides in ABLATIONS.items():
+        runs[label] = run(label, overrides | {"test_strings": 50, "replicas": 1})
+    recording.save_results("scratchpad", runs)
+    recording.print_table(
+        ["", *(f"{n} bits" for n in SHOWN)],
+        [
+            [label, *(", ".join(f"{seed:.2f}" for seed in curve.get(n, [])) for n in SHOWN)]
+            for label, curve in runs.items()
+        ],
+    )
+
+    figure, axes = recording.panels(2, 3, sharex=True, sharey=True)
+    figure.set_size_inches(9, 4.6)
+    for panel, (label, curve) in zip(axes, runs.items(), strict=True):
+        lengths = sorted(curve)
+        panel.plot(lengths, np.array([curve[n] for n in lengths]), "o-", alpha=0.6, markersize=4)
+        panel.set(xscale="log", title=label)
+    figure.supxlabel("bits (trained on 1 to 20); a line for each seed", fontsize=10)
+    figure.supylabel("whole scratchpads right", fontsize=10)
+    recording.save_figure("scratchpad", figure)
+
+
+if __name__ == "__main__":
+    main()
