@@ -30,7 +30,8 @@ def init(key: PRNGKeyArray, dim: int, scale: float) -> dict[str, Any]:
         **{f"width_{w}": dense(w * SYMBOL_DIM, w * FILTERS_PER_WIDTH) for w in WIDTHS},
         "transform": dense(FEATURES, FEATURES),
         "gate": dense(FEATURES, FEATURES),
-        "projection": dense(FEATURES, dim, 2 * scale),
+        # No bias: under a softmax, a vector that all words share changes nothing.
+        "projection": dense(FEATURES, dim, 2 * scale)["kernel"],
     }
 
 
@@ -56,7 +57,7 @@ def encode(
     # tanh rises, so taking it after the maximum gives the same for less.
     x = jnp.tanh(jnp.concatenate([pooled(width) for width in WIDTHS], axis=-1))
     gate = jax.nn.sigmoid(dense("gate", x) + GATE_OFFSET)
-    return dense("projection", gate * jax.nn.relu(dense("transform", x)) + (1 - gate) * x)
+    return (gate * jax.nn.relu(dense("transform", x)) + (1 - gate) * x) @ params["projection"]
 
 
 def vectors(
@@ -66,7 +67,7 @@ def vectors(
 
     The gradient encodes each chunk again, so that memory does not grow with the number of words.
     """
-    size, bias = min(CHUNK_WORDS, max(1, len(ids))), params["projection"]["bias"]
+    size, dim = min(CHUNK_WORDS, max(1, len(ids))), params["projection"].shape[1]
     chunks = jnp.pad(ids, (0, -len(ids) % size), constant_values=len(spellings)).reshape(-1, size)
 
     @jax.checkpoint
@@ -74,7 +75,7 @@ def vectors(
         return jax.lax.cond(
             (chunk < len(spellings)).any(),
             lambda: encode(params, spellings.at[chunk].get(mode="clip")),
-            lambda: jnp.zeros((size, len(bias)), bias.dtype),
+            lambda: jnp.zeros((size, dim), params["projection"].dtype),
         )
 
-    return jax.lax.map(encode_chunk, chunks).reshape(-1, len(bias))[: len(ids)]
+    return jax.lax.map(encode_chunk, chunks).reshape(-1, dim)[: len(ids)]

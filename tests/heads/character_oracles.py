@@ -25,9 +25,8 @@ def cnn_vector(params, spelling):
         features.append(np.tanh(dense(params[f"width_{width}"], windows)).max(axis=0))
     x = np.concatenate(features)
     t = sigmoid(dense(params["gate"], x) - 2)
-    return dense(
-        params["projection"], t * np.maximum(dense(params["transform"], x), 0) + (1 - t) * x
-    )
+    highway = t * np.maximum(dense(params["transform"], x), 0) + (1 - t) * x
+    return highway @ np.float64(params["projection"])
 
 
 def cnn_table(head, params):

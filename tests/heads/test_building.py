@@ -137,11 +137,9 @@ def test_default_cutoffs_cost_no_more_than_any_that_a_search_finds(size, power):
 
     def cost(cuts):
         (_, frequent), *tails = itertools.pairwise((0, *cuts, size))
-        total = model.seconds(np.array(frequent), 2048, dim)
+        total = model.seconds(frequent, 2048, dim)
         for (a, b), width in zip(tails, (16, 4), strict=False):
-            total += model.seconds(
-                np.array(b - a), np.array(2048 * (covered[b] - covered[a])), width
-            )
+            total += model.seconds(b - a, 2048 * (covered[b] - covered[a]), width)
             total += model.per_product * 2048 * dim * (1 + width)
         return total
 

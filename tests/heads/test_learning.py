@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from scipy import special
+from scipy import optimize, special
 
 from softmax_lab import heads, optim
 from tests.heads import cases
@@ -43,18 +43,29 @@ def divergence(truth, log_p):
     "spec", [*cases.BUILT_IN, "adaptive(cutoffs=(6,))", "differentiated(cutoffs=(6,))"]
 )
 def test_a_head_closes_nine_tenths_of_the_gap_from_unigram_to_truth(spec):
-    size, rng = 16, np.random.default_rng(1)
-    truth = special.softmax(2 * rng.normal(size=(4, size)), axis=1)
+    # BlackOut's own optimum is far from a truth that one word dominates: see the next test.
+    size, spread = (64, 1) if spec == "blackout" else (16, 2)
+    truth = special.softmax(spread * np.random.default_rng(1).normal(size=(4, size)), axis=1)
     unigram = truth.mean(axis=0)
     head = heads.make(spec, counts=unigram, dim=16, words=cases.spellings(size))
     learnt = train(head, truth, 120, 0.005 if spec == "cnn" else 0.03)
     assert divergence(truth, learnt) < 0.1 * divergence(truth, np.log(unigram))
 
 
+def test_blackout_overrates_a_dominant_word_as_much_as_its_formula_says():
+    """With many samples and no hits among them, its loss is `log Σ_{w ≠ y} exp z_w − z_y`."""
+    truth = np.array([[0.4, 0.2, 0.2, 0.1, 0.1]])
+    others = 1 - np.eye(5)
+    best = optimize.minimize(lambda z: truth[0] @ (np.log(others @ np.exp(z)) - z), np.zeros(5))
+    learnt = train(heads.make("blackout", counts=truth[0], dim=2), truth, 1000, 0.05)
+    np.testing.assert_allclose(np.exp(learnt[0]), special.softmax(best.x), atol=0.03)
+    assert np.exp(learnt[0, 0]) > 0.5
+
+
 @pytest.mark.parametrize("name", ["sampled", "nce", "negative_sampling", "blackout"])
 def test_a_skewed_proposal_is_corrected_for(name):
-    truth = special.softmax(np.linspace(0, 2, 8))[None]
-    head = heads.make(name, counts=2.0 ** -np.arange(8), dim=2, num_samples=128)
-    uncorrected = dataclasses.replace(head, log_q=0 * head.log_q - np.float32(np.log(8)))
-    assert divergence(truth, train(head, truth, 300, 0.1)) < 0.01
-    assert divergence(truth, train(uncorrected, truth, 300, 0.1)) > 0.1
+    truth = special.softmax(np.linspace(0, 2, 24))[None]
+    head = heads.make(name, counts=2.0 ** -np.linspace(0, 7, 24), dim=2, num_samples=128)
+    uncorrected = dataclasses.replace(head, log_q=0 * head.log_q - np.float32(np.log(24)))
+    assert divergence(truth, train(head, truth, 1000, 0.05)) < 0.01
+    assert divergence(truth, train(uncorrected, truth, 1000, 0.05)) > 0.1

@@ -123,7 +123,7 @@ def test_infrequent_normalization_takes_each_token_equally_often_and_a_steady_nu
 
 @pytest.mark.parametrize("name", ["adaptive", "tree", "class_based", "differentiated"])
 def test_shuffling_ids_with_their_counts_gives_the_same_model(name):
-    head, _, params, hidden, targets, _ = case_of(name)
+    head, _, params, hidden, _, _ = case_of(name)
     counts, order = np.arange(SIZE, 0, -1) ** 2, np.random.default_rng(0).permutation(SIZE)
     plain, shuffled = (heads.make(head.spec, counts=c, dim=DIM) for c in (counts, counts[order]))
     if name == "class_based":  # Rows within a class go by id.
