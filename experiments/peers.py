@@ -5,8 +5,8 @@
 
 A section times its contenders in rounds, with a large matrix product among them as the ceiling. It
 reports each one's median, and ratios as the median over rounds, since a machine's speed drifts.
-Every batch has 2,048 tokens with Zipf targets and shuffled ids, in float32. Both libraries use a GPU if
-they see one.
+Every batch has 2,048 tokens with Zipf targets and shuffled ids, in float32. Both libraries use a
+GPU if they see one.
 """
 
 import argparse

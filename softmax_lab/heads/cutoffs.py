@@ -1,9 +1,10 @@
 """Where to cut a vocabulary into frequency bands: the cost model of Grave et al. (2017)."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import ArrayLike
 
 from softmax_lab.errors import require
 
@@ -27,9 +28,9 @@ class CostModel(NamedTuple):
     softmax_width: float = 26.0
     floor: float = 1e4
 
-    def seconds(self, words: np.ndarray, tokens: np.ndarray | int, width: int) -> np.ndarray:
+    def seconds(self, words: ArrayLike, tokens: ArrayLike, width: int) -> Any:
         """g(k, B) at this width."""
-        logits = np.maximum(words * tokens, self.floor)
+        logits = np.maximum(np.multiply(words, tokens), self.floor)
         return self.fixed + self.per_product * (width + self.softmax_width) * logits
 
 

@@ -43,7 +43,7 @@ def collect(sweeps: Sequence[Sweep]) -> Float[Array, "tokens words"]:
     scores = jnp.concatenate([sweep.scores(0, sweep.size) for sweep in sweeps], axis=1)
     if sweeps[0].ids is None:
         return scores
-    ids = jnp.concatenate([_ids(sweep, jnp.arange(sweep.size)) for sweep in sweeps])
+    ids = _all_ids(sweeps)
     return scores[:, jnp.zeros_like(ids).at[ids].set(jnp.arange(len(ids), dtype=ids.dtype))]
 
 
@@ -62,7 +62,7 @@ def top_k(
 ) -> tuple[Float[Array, "tokens k"], Int[Array, "tokens k"]]:
     """The best k scores and their ids: the best k + m are found, and the excluded ones dropped."""
     tokens, kept = len(exclude), k + exclude.shape[1]
-    dtype = jax.eval_shape(lambda: sweeps[0].scores(0, sweeps[0].size)).dtype
+    dtype = _dtype(sweeps)
     best, ids = jnp.full((tokens, kept), -jnp.inf, dtype), jnp.full((tokens, kept), -1, jnp.int32)
     state = best, ids, jnp.full(tokens, -jnp.inf, dtype)
     for sweep in sweeps:
@@ -90,29 +90,34 @@ def sample(
 ) -> Int[Array, " tokens"]:
     """Draws a chunk by its mass with the Gumbel-max trick, and then a word within that chunk."""
     inverse_temperature = 1 / jnp.maximum(temperature, 1e-20)
-    bids, draws = [], []
-    for sweep, sweep_key in zip(sweeps, jax.random.split(key, len(sweeps)), strict=True):
+    chunk_key, word_key = jax.random.split(key)
+    dtype, offset = _dtype(sweeps), 0
+    width = max(chunk_starts(sweep.size, tokens)[1] for sweep in sweeps)
+    lowest = jnp.full(tokens, -jnp.inf, jnp.result_type(dtype, float))
+    state = lowest, jnp.zeros((tokens, width), dtype), jnp.zeros(tokens, jnp.int32)
+    for sweep in sweeps:
         starts, chunk = _chunks(sweep, tokens)
-        chunk_key, word_key = jax.random.split(sweep_key)
 
-        def step(state: Any, first: Array, chunk: Any = chunk, key: Any = chunk_key) -> Any:
+        def step(state: Any, first: Array, chunk: Any = chunk, offset: int = offset) -> Any:
             (best, kept, kept_start), (scores, start) = state, chunk(first)
             peak = scores.max(axis=1)
             peak_or_zero = jnp.where(peak == -jnp.inf, 0, peak)
             scores = (scores - peak_or_zero[:, None]) * inverse_temperature
-            noise = jax.random.gumbel(jax.random.fold_in(key, first), (tokens,), mode="high")
+            own_key = jax.random.fold_in(chunk_key, offset + first)
+            noise = jax.random.gumbel(own_key, (tokens,), mode="high")
             bid = peak_or_zero * inverse_temperature + jax.nn.logsumexp(scores, axis=1) + noise
             wins = bid > best
-            kept = jnp.where(wins[:, None], scores, kept)
-            return (jnp.maximum(bid, best), kept, jnp.where(wins, start, kept_start)), None
+            padding = (0, 0), (0, width - scores.shape[1])
+            kept = jnp.where(
+                wins[:, None], jnp.pad(scores, padding, constant_values=-jnp.inf), kept
+            )
+            return (jnp.maximum(bid, best), kept, jnp.where(wins, offset + start, kept_start)), None
 
-        like = jax.eval_shape(chunk, starts[0])[0]
-        lowest = jnp.full(tokens, -jnp.inf, jnp.result_type(like.dtype, float))
-        state = lowest, jnp.zeros_like(like), jnp.zeros(tokens, starts.dtype)
-        (bid, scores, start), _ = lax.scan(step, state, starts)
-        bids.append(bid)
-        draws.append(_ids(sweep, start + jax.random.categorical(word_key, scores, mode="high")))
-    return jnp.stack(draws)[jnp.stack(bids).argmax(axis=0), jnp.arange(tokens)]
+        state, _ = lax.scan(step, state, starts)
+        offset += sweep.size
+    _, scores, start = state
+    places = start + jax.random.categorical(word_key, scores, mode="high")
+    return places.astype(jnp.int32) if sweeps[0].ids is None else _all_ids(sweeps)[places]
 
 
 def chunk_starts(size: int, tokens: int) -> tuple[Array, int]:
@@ -136,6 +141,14 @@ def _chunks(sweep: Sweep, tokens: int) -> tuple[Array, Callable[[Array], tuple[A
 
 def _ids(sweep: Sweep, places: Array) -> Array:
     return (places if sweep.ids is None else sweep.ids[places]).astype(jnp.int32)
+
+
+def _all_ids(sweeps: Sequence[Sweep]) -> Array:
+    return jnp.concatenate([_ids(sweep, jnp.arange(sweep.size)) for sweep in sweeps])
+
+
+def _dtype(sweeps: Sequence[Sweep]) -> Any:
+    return jax.eval_shape(lambda: sweeps[0].scores(0, sweeps[0].size)).dtype
 
 
 def _contenders(scores: Array, k: int) -> tuple[Array, Array]:

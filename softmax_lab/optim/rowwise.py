@@ -28,7 +28,7 @@ def rowwise(optimizer: optax.GradientTransformation) -> optax.GradientTransforma
                 optimizer,
                 lambda _, index: index,
                 state,
-                tree.unflatten(range(len(grads))),
+                jax.tree.unflatten(tree, range(len(grads))),
                 transform_non_params=lambda _: -1,
             )
         )
@@ -36,8 +36,8 @@ def rowwise(optimizer: optax.GradientTransformation) -> optax.GradientTransforma
         def run(values: dict[int, Any], own: dict[int, Any]) -> tuple[list[Any], dict[int, Any]]:
             """Updates some gradients, given their slots. Both dicts are keyed by position."""
             own = own | {i: slots[i] for i, owner in enumerate(owners) if owner < 0}
-            some_state = layout.unflatten(own.get(i) for i in range(len(slots)))
-            some_grads = tree.unflatten(values.get(i) for i in range(len(grads)))
+            some_state = jax.tree.unflatten(layout, [own.get(i) for i in range(len(slots))])
+            some_grads = jax.tree.unflatten(tree, [values.get(i) for i in range(len(grads))])
             updates, some_state = optimizer.update(some_grads, some_state)
             own = dict(zip(sorted(own), jax.tree.leaves(some_state), strict=True))
             return jax.tree.leaves(updates), own
@@ -53,8 +53,8 @@ def rowwise(optimizer: optax.GradientTransformation) -> optax.GradientTransforma
                 )
                 new |= tables
         return (
-            tree.unflatten(updates[i] for i in range(len(grads))),
-            layout.unflatten(new[i] for i in range(len(slots))),
+            jax.tree.unflatten(tree, [updates[i] for i in range(len(grads))]),
+            jax.tree.unflatten(layout, [new[i] for i in range(len(slots))]),
         )
 
     return optax.GradientTransformation(optimizer.init, update)

@@ -85,9 +85,7 @@ def bench(
         "adaptive", {"cutoffs": cutoffs.cheapest(counts, dim, tokens=tokens, model=model)}
     )
     show(f"\nThe adaptive softmax's cutoffs for this device: --config.head='{best}'")
-    show(
-        f"The plot is in {plot}. Speed is only half of the choice: compare perplexities with a sweep."
-    )
+    show(f"The plot is in {plot}. Speed is half of the choice: compare perplexities with a sweep.")
     return rows
 
 

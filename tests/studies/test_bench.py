@@ -35,5 +35,5 @@ def test_the_fit_recovers_a_known_cost_model():
     sizes = [
         (*shape, w) for shape, w in itertools.product([(16, 16), (512, 64), (8192, 99)], (8, 99))
     ]
-    times = [float(model.seconds(np.array(words), tokens, width)) for words, tokens, width in sizes]
+    times = [model.seconds(*size) for size in sizes]
     assert tuple(cost_fit.fit(sizes, times)) == pytest.approx(tuple(model), rel=1e-4)
