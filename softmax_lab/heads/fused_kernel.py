@@ -86,6 +86,7 @@ def run(
             routing.put(log_zs, items, results[0]),
             routing.put(picks, items, results[1]),
         )
+        kept = [None if old is None else new for old, new in zip(stores, kept, strict=True)]
         return log_zs, picks, grads, kept
 
     grads = None
@@ -93,7 +94,9 @@ def run(
     if objective is not None:
         grads = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), list(blocks))
         stores = [
-            _store(len(block.table), rows, tiling.tokens, dtype) if keep else None
+            _store(len(block.table), rows, tiling.tokens, dtype)
+            if keep and rows < len(block.table)
+            else None
             for block, rows, keep in zip(blocks, tiling.rows, tiling.keep, strict=True)
         ]
     zeros = jnp.zeros(len(targets), dtype)
@@ -116,6 +119,8 @@ class _Tile:
     ) -> None:
         self.block, self.features, self.targets, self.rows = block, features, targets, rows
         self.spans, self.stop = spans, stop
+        self.whole = spans is None and rows == len(block.table)
+        """Whether one chunk covers the block, so that it needs no loop and no store."""
         self.columns = features.T
         self.dot = functools.partial(jnp.matmul, preferred_element_type=precise(features))
 
@@ -130,7 +135,9 @@ class _Tile:
             total = total * jnp.exp(peak - new_peak) + scores.sum(axis=0)
             here = (self.targets >= first) & (place < self.rows)
             found = jnp.take_along_axis(logits, place[None], axis=0, mode="clip")[0]
-            if store is not None:
+            if self.whole:
+                store = [scores, new_peak]
+            elif store is not None:
                 index = lax.div(first, jnp.asarray(self.rows, first.dtype))
                 store = [
                     _set(all_, one[None], index)
@@ -143,34 +150,46 @@ class _Tile:
     def differentiate(
         self, log_z: Array, slopes: Sequence[Array], store: Any, grad: Block, items: Array
     ) -> Block:
-        """Adds to `grad`, given the objective's slopes in log Z and in the target logit."""
+        """Adds to `grad`, given the objective's slopes in log Z and in the target logit.
+
+        A logit's gradient is `score · scale`, plus the second slope at the target. The scale goes
+        on the narrow operands and the targets' rows are added apart, which spares a pass.
+        """
+        dtype, features = self.features.dtype, self.features.astype(log_z.dtype)
 
         def step(first: Array, state: Any) -> Any:
             by_features, by_table, by_bias = state
             start = self._start(first)
             if store is None:
-                by_logits = jnp.exp(self._logits(first) - log_z) * slopes[0]
+                scores, peak = jnp.exp(self._logits(first) - log_z), log_z
+            elif self.whole:
+                scores, peak = store
             else:
                 index = lax.div(first, jnp.asarray(self.rows, first.dtype))
                 scores, peak = (rows_of(kept, index, 1)[0] for kept in store)
-                by_logits = scores * (jnp.exp(peak - log_z) * slopes[0])
-            targets = jnp.where(self.targets >= first, self.targets - start, -1)
-            by_logits += jnp.where(jnp.arange(self.rows)[:, None] == targets, slopes[1], 0)
+            scale = jnp.exp(peak - log_z) * slopes[0]
             if by_bias is not None:
-                by_bias = _add(by_bias, by_logits.sum(axis=1), start)
-            by_logits = by_logits.astype(self.features.dtype)
-            by_table = _add(by_table, self.dot(by_logits, self.features), start)
+                by_bias = _add(by_bias, (scores * scale).sum(axis=1), start)
+            scores, scaled = scores.astype(dtype), (features * scale[:, None]).astype(dtype)
+            by_table = _add(by_table, self.dot(scores, scaled), start)
             # The smaller operand is transposed. The barrier keeps that out of the product.
             if few_tokens:
-                by_features += self.dot(lax.optimization_barrier(by_logits.T), self._table(start))
-            else:
-                by_features += self.dot(lax.optimization_barrier(self._table(start).T), by_logits)
-            return by_features, by_table, by_bias
+                mean = self.dot(lax.optimization_barrier(scores.T), self._table(start))
+                return by_features + mean * scale[:, None], by_table, by_bias
+            mean = self.dot(lax.optimization_barrier(self._table(start).T), scores)
+            return by_features + mean * scale, by_table, by_bias
 
         few_tokens = len(self.features) < self.features.shape[1]
         zeros = jnp.zeros((self.features if few_tokens else self.columns).shape, log_z.dtype)
         by_features, by_table, by_bias = self._for_chunks(step, (zeros, grad.table, grad.bias))
         by_features = by_features if few_tokens else by_features.T
+
+        size = len(self.block.table)
+        rows = jnp.where(self.targets < 0, size, self.targets)  # Another block's are dropped.
+        by_features += slopes[1][:, None] * routing.take(self.block.table, rows).astype(dtype)
+        by_table = by_table.at[rows].add(slopes[1][:, None] * features, mode="drop")
+        if by_bias is not None:
+            by_bias = by_bias.at[rows].add(slopes[1], mode="drop")
         return Block(routing.put(grad.features, items, by_features), by_table, by_bias)
 
     def _start(self, first: Array) -> Array:
@@ -186,6 +205,8 @@ class _Tile:
         logits = self.dot(self._table(start), self.columns)
         if self.block.bias is not None:
             logits += rows_of(self.block.bias, start, self.rows)[:, None].astype(logits.dtype)
+        if self.whole and isinstance(self.stop, int) and self.stop >= self.rows:
+            return logits
         inside = (rows >= first) & (rows < self.stop)
         if self.spans is not None:
             inside &= (rows >= self.spans.start) & (rows < self.spans.stop)
@@ -194,6 +215,8 @@ class _Tile:
     def _for_chunks(self, step: Callable[[Array, Any], Any], state: Any) -> Any:
         """Folds `step(first row, state)` over the chunks that any token of the tile needs."""
         size = len(self.block.table)
+        if self.whole:
+            return step(jnp.int32(0), state)
         if self.spans is None:
             firsts = jnp.arange(0, size, self.rows, dtype=jnp.int32)
             return lax.scan(lambda state, first: (step(first, state), None), state, firsts)[0]

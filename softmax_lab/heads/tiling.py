@@ -32,14 +32,16 @@ class Limits(NamedTuple):
     class_tokens: int
     class_rows: int
     chunk_scores: int
+    whole_scores: int
+    """Up to this many scores a tile, a table is one chunk, which needs no loop."""
     kept_scores: int
     narrow: int
     """Below this width, a product is cheaper than a trip to memory."""
     path_nodes: int
 
 
-CPU = Limits(512, 256, 64, 16, 256, 2**18, 2**26, 48, 256)
-ACCELERATOR = Limits(4096, 512, 1024, 256, 8192, 2**26, 2**28, 0, 2**16)
+CPU = Limits(512, 256, 64, 16, 256, 2**19, 2**22, 2**26, 48, 256)
+ACCELERATOR = Limits(4096, 512, 1024, 256, 8192, 2**26, 2**26, 2**28, 0, 2**16)
 
 
 def limits() -> Limits:
@@ -59,9 +61,10 @@ def choose(tokens: int, shapes: Sequence[tuple[int, ...]], *, share: float, span
     if share < 1:
         tile = min(tile, max(most.routed_tokens, int(share * tokens / 4) // 32 * 32))
     tile = _evenly(tokens, tile) if share == 1 else min(tile, tokens)
+    chunk = min(most.chunk_scores // tile, 2**16)
     return Tiling(
         tile,
-        tuple(_evenly(rows, min(most.chunk_scores // tile, 2**16)) for rows, _ in shapes),
+        tuple(n if n * tile <= most.whole_scores else _evenly(n, chunk) for n, _ in shapes),
         tuple(fits and width >= most.narrow for _, width in shapes),
     )
 

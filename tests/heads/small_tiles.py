@@ -15,6 +15,7 @@ def small_tiles(monkeypatch):
         class_tokens=4,
         class_rows=4,
         chunk_scores=64,
+        whole_scores=96,
         kept_scores=2**20,
         narrow=8,
         path_nodes=16,
