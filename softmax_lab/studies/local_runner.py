@@ -1,5 +1,6 @@
 """Runs a sweep's points on this machine, each in a process of its own."""
 
+import contextlib
 import dataclasses
 import os
 import subprocess
@@ -69,6 +70,7 @@ def run_points(
                         yield folder, ExitCode.INTERRUPTED if stopped else process.returncode
                     if slot not in running and waiting and not stop_requested():
                         running[slot] = waiting[-1], _start(waiting.pop(), command, variables)
+                        _share_cores(running[slot][1].pid, slot, min(len(slots), len(folders)))
                 time.sleep(0.05)
         finally:
             for _, process in running.values():
@@ -89,3 +91,10 @@ def _start(
             stderr=log,
             env={**os.environ, **variables},
         )
+
+
+def _share_cores(process: int, slot: int, slots: int) -> None:
+    """Gives a point cores of its own, or each would start a thread for every core there is."""
+    if sys.platform == "linux" and slots <= len(cores := sorted(os.sched_getaffinity(0))):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(process, cores[slot::slots])

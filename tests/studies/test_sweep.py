@@ -98,3 +98,13 @@ def test_ctrl_c_ends_the_running_points_and_starts_no_more(tmp_path, monkeypatch
     for name in "ab":
         with pytest.raises(ProcessLookupError):
             os.kill(seen(tmp_path / name)[0], 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux pins a process to cores.")
+def test_parallel_points_share_out_the_cores(tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setenv("MODE", "finish")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 4, 5})
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: given.append(cores))
+    list(stand_ins(tmp_path, [{}, {}]))
+    assert given[:2] == [[0, 4], [1, 5]]
