@@ -17,6 +17,7 @@ REGISTRIES = {
     "language": "softmax_lab.formal.languages:LANGUAGES",
     "model (formal_language)": "softmax_lab.tasks.formal_models:MODELS",
     "model (scratchpad)": "softmax_lab.tasks.scratchpad:MODELS",
+    "model (translation)": "softmax_lab.models.encoder_decoder:MODELS",
     "formal.construct": "softmax_lab.formal.constructions:CONSTRUCTIONS",
     "optimizer": "softmax_lab.training.optimizers:OPTIMIZERS",
     "schedule": "softmax_lab.training.schedules:SCHEDULES",

@@ -23,7 +23,7 @@ COMMANDS = {
     "sweep": "train many settings, here or on Slurm",
     "report": "compare the runs in a folder",
     "evaluate": "score a run on its test data or on a text file",
-    "generate": "continue a prompt with a trained language model",
+    "generate": "continue or translate a prompt with a trained model",
     "bench": "time every head on your corpus and device",
     "list": "show the bundled configs and every variant",
 }

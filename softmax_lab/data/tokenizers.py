@@ -58,11 +58,11 @@ def tokenize(pieces: Iterable[str], tokenizer: Tokenizer, source: object) -> Ite
         yield _canonical([*pattern.findall(pending.rstrip()), END], tokenizer)
 
 
-def tokenize_prompt(prompt: str, tokenizer: Tokenizer) -> list[str]:
+def tokenize_prompt(prompt: str, tokenizer: Tokenizer, source: str = "The prompt") -> list[str]:
     """The tokens of a text whose last line is still open, and so gets no `<eos>`."""
     *lines, last = re.split("\r\n|\r|\n", prompt)
-    closed = tokenize((f"{line}\n" for line in lines), tokenizer, "The prompt")
-    opened = list(itertools.chain(*tokenize([last], tokenizer, "The prompt")))[:-1]
+    closed = tokenize((f"{line}\n" for line in lines), tokenizer, source)
+    opened = list(itertools.chain(*tokenize([last], tokenizer, source)))[:-1]
     if tokenizer == "characters" and opened and last[-1].isspace():
         opened.append(" ")
     return [*itertools.chain(*closed), *opened]

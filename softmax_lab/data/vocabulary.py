@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,15 @@ class Vocabulary:
         """The tokens' ids, with that of `<unk>` for any other word."""
         ids, unknown = self.ids, self.ids[UNKNOWN]
         return np.fromiter((ids.get(token, unknown) for token in tokens), np.int32)
+
+    def to_json(self) -> dict[str, Any]:
+        """The document that a run folder keeps."""
+        return {"words": list(self.words), "counts": self.counts.tolist()}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Vocabulary":
+        """The inverse of `to_json`."""
+        return cls(document["words"], np.array(document["counts"], np.int64))
 
 
 def most_frequent(

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from softmax_lab.errors import require
 from softmax_lab.heads import fused
-from softmax_lab.heads.base import Head, Hidden, Key, Params
+from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.counts import unigram
 from softmax_lab.heads.sharding import compiled
 from softmax_lab.heads.streaming import Sweep, rows_of
@@ -32,9 +32,13 @@ def linear_cross_entropy(
     return fused.loss([fused.Block(tokens.hidden, embedding, bias)], tokens.targets, tokens.shares)
 
 
-def full(counts: np.ndarray, dim: int) -> Head:
+def full(counts: np.ndarray, dim: int, *, label_smoothing: float = 0.0) -> Head:
     """The exact softmax, fused with its linear layer."""
-    return Full(vocab_size=len(counts), dim=dim, initial_bias=log_table(unigram(counts)))
+    require(0 <= label_smoothing < 1, f"label_smoothing must be in [0, 1), not {label_smoothing}.")
+    size, bias = len(counts), log_table(unigram(counts))
+    if label_smoothing:
+        return Smoothed(vocab_size=size, dim=dim, initial_bias=bias, smoothing=label_smoothing)
+    return Full(vocab_size=size, dim=dim, initial_bias=bias)
 
 
 def log_table(values: np.ndarray) -> Array:
@@ -99,3 +103,16 @@ class Full(Head):
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
         blocks = [self.block(params, tokens.hidden)]
         return fused.loss(blocks, tokens.targets, tokens.shares, words=self.vocab_size)
+
+
+class Smoothed(Full):
+    """`log Z − (1 − ε) z_y − ε mean(z)`: ε of each target is spread out (Szegedy et al., 2016)."""
+
+    smoothing: float = static()
+
+    def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
+        hidden, size = tokens.hidden.astype(tokens.shares.dtype), self.vocab_size
+        target = self.scores(params, hidden, jnp.maximum(tokens.targets, 0)[:, None])[:, 0]
+        row, bias = (params[k][:size].mean(0, hidden.dtype) for k in ("embedding", "bias"))
+        excess = jnp.sum(tokens.shares * (target - jnp.sum(hidden * row, axis=1) - bias))
+        return super().batch_loss(params, tokens, key) + self.smoothing * excess

@@ -109,7 +109,7 @@ class Attention(nn.Module):
     def __call__(
         self,
         x: Stream,
-        positions: Index,
+        positions: Index | None,
         source: KeysAndValues,
         mask: Bool[Array, "#batch #heads #length keys"] | None = None,
         causal: bool = False,

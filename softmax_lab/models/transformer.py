@@ -1,4 +1,4 @@
-"""The one transformer: for the constructions, the formal tasks and the language model."""
+"""The one transformer: for the constructions, the formal tasks, language models and translation."""
 
 from typing import Any, NamedTuple
 
@@ -26,6 +26,13 @@ class Cache(NamedTuple):
     layers: tuple[KeysAndValues, ...]
 
 
+class Memory(NamedTuple):
+    """Another sequence's keys and values for each layer, and which of them each query sees."""
+
+    layers: tuple[KeysAndValues, ...]
+    mask: Bool[Array, "batch 1 #length keys"]
+
+
 def empty_cache(architecture: Architecture, batch_size: int, size: int) -> Cache:
     """Room for `size` tokens."""
     zeros = jnp.zeros(
@@ -35,7 +42,10 @@ def empty_cache(architecture: Architecture, batch_size: int, size: int) -> Cache
 
 
 class Block(nn.Module):
-    """Self-attention, then a feed-forward network. Only the first `rows` rows are computed."""
+    """Self-attention, attention to any `memory`, then a feed-forward network.
+
+    Only the first `rows` rows are computed.
+    """
 
     architecture: Architecture
 
@@ -47,6 +57,7 @@ class Block(nn.Module):
         mask: Array | None,
         *,
         past: tuple[Array, KeysAndValues] | None = None,
+        memory: tuple[KeysAndValues, Array] | None = None,
         rows: int | None = None,
         train: bool = False,
     ) -> tuple[Stream, KeysAndValues]:
@@ -64,6 +75,10 @@ class Block(nn.Module):
         causal = self.architecture.causal and past is None  # With a cache, the mask is causal.
         update = attention(inputs[:, :rows], positions[:, :rows], source, mask, causal)
         x = residual.leave(x[:, :rows], update, train)
+        if memory is not None:
+            attention = Attention(self.architecture, name="cross_attention")
+            residual = Residual(self.architecture, name="cross_attention_residual")
+            x = residual.leave(x, attention(residual.enter(x), None, *memory), train)
         residual = Residual(self.architecture, name="feed_forward_residual")
         update = FeedForward(self.architecture, name="feed_forward")(residual.enter(x))
         return residual.leave(x, update, train), source
@@ -81,6 +96,8 @@ class Transformer(nn.Module):
         *,
         positions: Index | None = None,
         real: Bool[Array, "batch keys"] | None = None,
+        mask: Bool[Array, "batch 1 length keys"] | None = None,
+        memory: Memory | None = None,
         cache: Cache | None = None,
         rows: int | None = None,
         train: bool = False,
@@ -91,6 +108,8 @@ class Transformer(nn.Module):
             x: Embedded tokens.
             positions: By default, each token's rank among the real ones.
             real: False at padding. With a cache, it covers the whole cache.
+            mask: In place of `real`, which keys each query sees, as packed rows need.
+            memory: An encoder's output, for a decoder.
             cache: The tokens before these, for a causal model. It must have room for them.
             rows: For an encoder, computes only this many leading rows of the last layer.
             train: Whether to apply dropout.
@@ -102,7 +121,7 @@ class Transformer(nn.Module):
         if positions is None:
             positions = slots[None] if real is None else (jnp.cumsum(real, -1) - real)[:, slots]
         n = jnp.full((1, 1), x.shape[1]) if real is None else real.sum(-1, keepdims=True)
-        mask = None if real is None else real[:, None, None]
+        mask = mask if real is None else real[:, None, None]
         if cache is not None:
             earlier = jnp.arange(cache.layers[0][0].shape[1]) <= slots[:, None]
             mask = earlier if mask is None else mask & earlier
@@ -117,6 +136,7 @@ class Transformer(nn.Module):
                 positions,
                 mask,
                 past=None if cache is None else (start, cache.layers[layer]),
+                memory=None if memory is None else (memory.layers[layer], memory.mask),
                 rows=rows if layer == a.layers - 1 else None,
                 train=train,
             )

@@ -28,6 +28,9 @@ KINDS: dict[str, Kind] = {
     "scratchpad": Kind(
         "softmax_lab.tasks.scratchpad:ScratchpadSettings", "softmax_lab.tasks.scratchpad:build"
     ),
+    "translation": Kind(
+        "softmax_lab.tasks.translation:TranslationSettings", "softmax_lab.tasks.translation:build"
+    ),
 }
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
@@ -104,3 +105,10 @@ class History:
 
     resumed: SavedRun | None
     open_run: Callable[[str], SavedRun]
+
+
+def for_host(values: Any) -> Any:
+    """Copies a result to every device of the mesh: a host can fetch only from its own."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return values
+    return jax.lax.with_sharding_constraint(values, jax.sharding.PartitionSpec())

@@ -197,3 +197,17 @@ def test_a_word_whose_bias_is_minus_infinity_is_left_out():
         for low in (-np.inf, -1e4)
     ]
     assert_close(*results)
+
+
+def test_label_smoothing_is_optaxs():
+    head, _, params, hidden, targets, weights = cases.case("full(label_smoothing=0.2)")
+
+    def peer(params, hidden):
+        labels = optax.smooth_labels(jax.nn.one_hot(targets, SIZE), 0.2)
+        logits = hidden @ params["embedding"].T + params["bias"]
+        return jnp.average(
+            optax.softmax_cross_entropy(logits, labels), weights=weights * (targets >= 0)
+        )
+
+    loss, grads = loss_and_grads(head, params, hidden, targets, weights)
+    assert_close((loss, grads[:2]), jax.value_and_grad(peer, (0, 1))(params, hidden))

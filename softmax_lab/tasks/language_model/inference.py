@@ -16,7 +16,7 @@ from softmax_lab.errors import require
 from softmax_lab.tasks.language_model import saved_runs, windows
 from softmax_lab.tasks.language_model.network import Network
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
-from softmax_lab.tasks.task import Params, SavedRun
+from softmax_lab.tasks.task import Params, SavedRun, for_host
 
 MAX_GENERATED = 1_000_000
 
@@ -139,7 +139,7 @@ _hidden = jax.jit(Network.hidden)
 @jax.jit
 def _log_probs(network: Network, params: Params, carry: Any, ids: Array, targets: Array) -> Any:
     carry, hidden = jax.lax.scan(lambda c, own: network.hidden(params, own, c)[::-1], carry, ids)
-    return _for_host(network.head.log_prob(params["head"], hidden, targets)), carry
+    return for_host(network.head.log_prob(params["head"], hidden, targets)), carry
 
 
 @jax.jit
@@ -147,17 +147,10 @@ def _draw(
     network: Network, params: Params, hidden: Array, seed: int, place: int, temperature: float
 ) -> Array:
     key = jax.random.fold_in(jax.random.key(seed), place)
-    return _for_host(network.head.sample(params["head"], hidden, key, temperature=temperature))
+    return for_host(network.head.sample(params["head"], hidden, key, temperature=temperature))
 
 
 @jax.jit
 def _diagnose(network: Network, params: Params, ids: Array) -> Any:
     inputs, _ = network.input_layer.embed(params["input"], ids)
-    return _for_host(network.body.diagnose(params["body"], inputs))
-
-
-def _for_host(values: Any) -> Any:
-    """Copies a result to every device of the mesh: a host can fetch only from its own."""
-    if jax.sharding.get_abstract_mesh().empty:
-        return values
-    return jax.lax.with_sharding_constraint(values, jax.sharding.PartitionSpec())
+    return for_host(network.body.diagnose(params["body"], inputs))

@@ -2,8 +2,6 @@
 
 from typing import Any, cast
 
-import numpy as np
-
 from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
 from softmax_lab.heads.base import Head, from_state, to_state
@@ -15,8 +13,7 @@ from softmax_lab.tasks.task import SavedRun
 def contents(vocabulary: Vocabulary, head: Head) -> tuple[dict[str, Any], dict[str, Any]]:
     """The task's `assets` and `tables`."""
     layout, tables = to_state(head)
-    words = {"words": list(vocabulary.words), "counts": vocabulary.counts.tolist()}
-    return {"vocabulary": words, "head": layout}, {"head": tables}
+    return {"vocabulary": vocabulary.to_json(), "head": layout}, {"head": tables}
 
 
 def vocabulary(saved: SavedRun) -> Vocabulary:
@@ -25,8 +22,7 @@ def vocabulary(saved: SavedRun) -> Vocabulary:
         isinstance(saved.settings, LanguageModelSettings),
         f"This needs a language model's run, but that run's task is {saved.settings.task}.",
     )
-    document = saved.assets["vocabulary"]
-    return Vocabulary(document["words"], np.array(document["counts"], np.int64))
+    return Vocabulary.from_json(saved.assets["vocabulary"])
 
 
 def head(saved: SavedRun) -> Head:

@@ -1,0 +1,93 @@
+import gzip
+import unicodedata
+
+import pytest
+
+from softmax_lab.data import parallel
+from softmax_lab.data.parallel import Pair, ParallelSettings
+
+ENGLISH, GERMAN = "a green dog\nthe cat\na dog\n", "ein grüner hund\ndie katze\nein hund\n"
+
+
+def write(folder, names=("train", "valid", "test"), **changed):
+    folder.mkdir(exist_ok=True)
+    for name in names:
+        for language, text in [("en", ENGLISH), ("de", GERMAN)]:
+            content = changed.get(f"{name}_{language}", text)
+            content = content.encode() if isinstance(content, str) else content
+            (folder / f"{name}.{language}").write_bytes(content)
+    return folder
+
+
+def load(folder, **options):
+    return parallel.load(ParallelSettings(source=str(folder), **options))
+
+
+@pytest.mark.parametrize("tokenizer", ["words", "whitespace"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + GERMAN,
+        GERMAN.replace("\n", "\r\n"),
+        GERMAN.replace("\n", "\r"),
+        GERMAN.rstrip(),
+        GERMAN + "\n \n",
+        GERMAN.replace("\n", " \t\n"),
+        GERMAN.replace(" ", "\u2028"),
+        GERMAN.replace(" ", "\f"),
+        GERMAN.replace(" ", "\xa0"),
+        unicodedata.normalize("NFD", GERMAN),
+    ],
+)
+def test_how_a_side_was_saved_shifts_no_line(tmp_path, saved, tokenizer):
+    clean = load(write(tmp_path / "clean"), tokenizer=tokenizer)
+    assert clean.train[1] == Pair(["the", "cat"], ["die", "katze"])
+    assert load(write(tmp_path / "语料 2", train_de=saved), tokenizer=tokenizer) == clean
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train", "tst2012", "tst2013"),
+        ("train.lc.norm.tok", "val.lc.norm.tok", "test_2016_flickr.lc.norm.tok"),
+        ("train.de-en", "dev.de-en", "test.de-en"),
+    ],
+)
+def test_the_usual_file_names_are_found(tmp_path, names):
+    corpus = load(write(tmp_path, names, **{f"{names[2]}_de": "x\ny\nz"}))
+    assert [pair.target for pair in corpus.test] == [["x"], ["y"], ["z"]]
+    assert corpus.valid == corpus.train
+
+
+def test_a_compressed_side_is_read(tmp_path):
+    clean = load(write(tmp_path))
+    (tmp_path / "train.de").unlink()
+    (tmp_path / "train.de.gz").write_bytes(gzip.compress(GERMAN.encode()))
+    assert load(tmp_path).checksum() == clean.checksum()
+
+
+def test_lengths_select_the_pairs_and_those_left_out_are_counted(tmp_path):
+    folder = write(tmp_path, train_de="ein grüner hund\n\nein hund\n")
+    corpus = load(folder, max_train_length=2, min_test_length=3)
+    assert (corpus.train, corpus.left_out) == ([Pair(["a", "dog"], ["ein", "hund"])], 2)
+    assert [pair.source for pair in corpus.test] == [["a", "green", "dog"]]
+    assert len(corpus.valid) == 3
+
+
+@pytest.mark.parametrize(
+    ("changed", "options", "message"),
+    [
+        ({"valid_de": GERMAN + "mehr\n"}, {}, r"valid\.en has 3 lines, but .*valid\.de has 4"),
+        ({"valid_de": "\n" + GERMAN}, {}, "has 3 lines, but"),
+        ({"test_en": "\n\n\n"}, {}, r"test\.en is empty"),
+        ({"train_de": GERMAN.encode("utf-16")}, {}, r"train\.de .*data\.encoding"),
+        ({"train_en": "a\n" + "b " * 1001 + "\nc"}, {}, "line 2 has 1,001 tokens"),
+        ({}, {"target_language": "fr"}, "no train file in the language fr"),
+        ({}, {"target_language": "en"}, "must differ"),
+        ({}, {"max_train_length": 1}, "data.max_train_length"),
+        ({}, {"min_test_length": 4}, "data.min_test_length"),
+    ],
+)
+def test_bad_parallel_text_is_refused_with_its_cause(tmp_path, changed, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(write(tmp_path, **changed), **options)
