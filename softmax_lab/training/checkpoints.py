@@ -96,6 +96,8 @@ def save_checkpoint(workdir: Path, step: int, seconds: float, parts: Mapping[str
         with ocp.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(partial / "arrays", _stored_leaves(parts))
         if is_writer():
+            # Orbax's marker names the folder's absolute path, which a shared run should not.
+            (partial / "arrays" / "commit_success.txt").write_bytes(b"")
             layout = jax.tree.map(_write_shape, {name: parts[name] for name in READABLE})
             manifest = {"seconds": seconds, "layout": layout}
             checksums = _checksums(partial, manifest)
