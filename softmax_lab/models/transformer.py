@@ -119,7 +119,9 @@ class Transformer(nn.Module):
         start = jnp.int32(0) if cache is None else cache.filled[0]
         slots = start + jnp.arange(x.shape[1])
         if positions is None:
-            positions = slots[None] if real is None else (jnp.cumsum(real, -1) - real)[:, slots]
+            # Padding takes position 0: past a learnt table's end, its NaN would reach real tokens.
+            ranks = None if real is None else (jnp.cumsum(real, -1) - 1) * real
+            positions = slots[None] if ranks is None else ranks[:, slots]
         n = jnp.full((1, 1), x.shape[1]) if real is None else real.sum(-1, keepdims=True)
         mask = mask if real is None else real[:, None, None]
         if cache is not None:

@@ -50,6 +50,13 @@ def test_the_scratchpad_is_learnt_and_carries_over_to_longer_strings(tmp_path):
     assert summary["metrics"]["test/accuracy"] == 1
 
 
+def test_padding_past_the_learnt_positions_spoils_no_score():
+    table = {"model.positions": "learnt", "model.max_positions": 12, "model.layers": 1}
+    task = build("first", SMALL | table | {"replicas": 1})
+    found = task.evaluate(jax.jit(jax.vmap(task.init))(jax.random.key(0)[None]), False)
+    assert np.isfinite(found.scalars["test/bits"]).all()
+
+
 def test_the_paper_s_model_starts_as_pytorch_s_encoder_does():
     params = jax.device_get(jax.jit(build("first", {}).init)(jax.random.key(0)))
     layer = params["transformer"]["layer_0"]
