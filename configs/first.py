@@ -18,4 +18,6 @@ def get_config() -> ConfigDict:
     config.train_length = 10
     config.test_length = 1000
     config.replicas = 20
+    config.steps = 20_000
+    config.eval_every = config.checkpoint_every = 20_000
     return config

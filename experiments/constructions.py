@@ -56,21 +56,31 @@ def main() -> None:
         | {", ".join(key): found for key, found in exact.items()},
     )
     shown = [LENGTHS.index(n) for n in (10, 100, 1000)]
-    recording.print_table(
+    recording.publish_table(
+        "constructions",
         ["Bits a string", *(f"Length {LENGTHS[i]}" for i in shown), "Lowest accuracy"],
         [
             [", ".join(key), *(f"{found['bits'][i]:.4f}" for i in shown), found["accuracy"].min()]
             for key, found in exact.items()
         ],
     )
-    recording.print_table(["first_flawed", "First failure"], [[*row] for row in failures.items()])
+    recording.publish_table(
+        "first_flawed",
+        ["`first_flawed`", *(f"`{key}`" for key in failures)],
+        [
+            [
+                "First wrong at length",
+                *(at[0] if at else f"not by {FLAWED_LENGTHS[-1]}" for at in failures.values()),
+            ]
+        ],
+    )
 
     figure, axes = recording.panels(1, 3)
     for panel, language in zip(axes, MEMBERSHIP, strict=False):
         for form in FORMS:
             panel.plot(LENGTHS, exact[language, form]["bits"], ".-", label=form)
         panel.set(xscale="log", xlabel="length", ylabel="bits a string", title=language.upper())
-    axes[0].legend(fontsize=8, loc="center right")
+    axes[1].legend(fontsize=8, loc="center")
     for arguments, worst in flawed.items():
         axes[2].plot(FLAWED_LENGTHS, worst, "--" if "log_n" in arguments else "-", label=arguments)
     axes[2].axhline(0, color="black", linewidth=0.8)

@@ -1,6 +1,6 @@
 """FIRST trained at lengths 10 to 300 and tested at 1000, with and without ln n, for 20 seeds.
 
-python experiments/first_lengths.py                  # about 7 minutes on one core
+python experiments/first_lengths.py                  # about 20 minutes on one core
 python experiments/first_lengths.py --steps=100000   # the paper's steps at every length
 """
 
@@ -10,7 +10,7 @@ import numpy as np
 import recording
 
 SCALINGS = ("sqrt_d", "log_n")
-STEPS = {10: 5000, 30: 5000, 100: 5000, 300: 3000}
+STEPS = {10: 20_000, 30: 15_000, 100: 15_000, 300: 8000}
 REPLICATION = {
     10: ("0.513 (0.40)", "0.976 (0.51)"),
     30: ("0.733 (0.39)", "1.000 (1.00)"),
@@ -25,7 +25,7 @@ def run(length: int, scaling: str, steps: int) -> dict:
     summary = recording.train(
         f"first_{length}_{scaling}",
         "first",
-        overrides | {"eval_every": steps, "checkpoint_every": 1000},
+        overrides | {"eval_every": steps, "checkpoint_every": 4000},
     )
     return {
         "steps": summary["step"],
@@ -52,7 +52,8 @@ def main() -> None:
         for scaling in SCALINGS
     }
     recording.save_results("first_lengths", {f"{n} {s}": found for (n, s), found in runs.items()})
-    recording.print_table(
+    recording.publish_table(
+        "first_lengths",
         ["Train length", "Steps", *SCALINGS, "Replication, standard", "Replication, ln n"],
         [
             [

@@ -72,7 +72,9 @@ def main() -> None:
         peers = (f"{peer:,.0f} ({rate / peer:.1f}×)" for peer in (plain, fused))
         rows.append([length, f"{rate:,.0f}", *peers])
     recording.save_results("first_speed", results)
-    recording.print_table(["Length", "Ours", "PyTorch", "PyTorch, fused Adam"], rows)
+    recording.publish_table(
+        "first_speed", ["Length", "Ours", "PyTorch", "PyTorch, fused Adam"], rows
+    )
 
 
 if __name__ == "__main__":

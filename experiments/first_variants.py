@@ -16,7 +16,7 @@ ARGUMENTS = {
 
 def run(key: str, variant: str) -> dict:
     name = "".join(character if character.isalnum() else "_" for character in variant).strip("_")
-    overrides = {key: variant, "test_strings": 20}
+    overrides = {key: variant, "test_strings": 20, "steps": 5000}
     replicas = recording.train(f"first_variant_{name}", "first", overrides)["replicas"]
     return {metric: replicas[metric] for metric in ("valid/accuracy", "test/accuracy")}
 
@@ -27,7 +27,8 @@ def main() -> None:
     runs = {variant: run("attention.scaling", variant) for variant in scalings}
     runs |= {variant: run("attention.normalizer", variant) for variant in normalizers}
     recording.save_results("first_variants", runs)
-    recording.print_table(
+    recording.publish_table(
+        "first_variants",
         ["Variant", "Length 10", "Length 1000", "Seeds solved"],
         [
             [

@@ -24,6 +24,8 @@ LEARNERS = {
         "train_length": 8,
         "test_length": 8,
         "model": "feed_forward(width=256)",
+        "steps": 5 * STEPS,
+        "log_every": 250,
     },
 }
 
@@ -52,7 +54,8 @@ def with_noise(deviation: float, seed: int) -> formal.Construction:
 
 def learn(label: str) -> dict:
     name = "parity_" + label.replace(", length ", "_")
-    overrides = LEARNERS[label] | {"steps": STEPS, "test_strings": 500, "eval_every": STEPS}
+    overrides = {"steps": STEPS, "test_strings": 500} | LEARNERS[label]
+    overrides |= dict.fromkeys(("eval_every", "checkpoint_every"), overrides["steps"])
     replicas = recording.train(name, "parity", overrides)["replicas"]
     scores = {metric: replicas[metric] for metric in ("test/accuracy", "test/bits")}
     return scores | {"loss": recording.history(name, "train/loss")}
@@ -65,17 +68,26 @@ def main() -> None:
     curves = {name: [point[name] for point in sweep] for name in ("accuracy", "bits")}
     recording.save_results("parity_learning", {"theta": THETAS, **curves, "noise": noisy, **learnt})
     shown = np.searchsorted(THETAS, [1, 1.008, 1.012, 1.02, 1.04, 1.06, 1.08, 1.2])
-    recording.print_table(
+    recording.publish_table(
+        "counting_weight",
         ["θ", *THETAS[shown]],
         [[name, *(f"{curve[i]:.2f}" for i in shown)] for name, curve in curves.items()],
     )
-    recording.print_table(["Noise", "Accuracy"], [[*row] for row in noisy.items()])
+    recording.publish_table(
+        "weight_noise",
+        ["Noise on every weight", *noisy],
+        [["Accuracy, 3 seeds", *(", ".join(f"{a:.2f}" for a in row) for row in noisy.values())]],
+    )
     rows = []
     for label, found in learnt.items():
         seeds = found["test/accuracy"]
         spread = f"{np.mean(seeds):.3f} ({min(seeds):.2f} to {max(seeds):.2f})"
-        rows.append([label, spread, f"{np.mean(found['test/bits']):.3f}"])
-    recording.print_table(["Model", "Accuracy (range of seeds)", "Bits"], rows)
+        rows.append(
+            [label, f"{max(found['loss']):,}", spread, f"{np.mean(found['test/bits']):.3f}"]
+        )
+    recording.publish_table(
+        "parity_learning", ["Model", "Steps", "Accuracy (range of seeds)", "Bits"], rows
+    )
 
     figure, axes = recording.panels(1, 3)
     for panel, (name, curve) in zip(axes, curves.items(), strict=False):
@@ -84,7 +96,9 @@ def main() -> None:
     for label, found in learnt.items():
         losses = np.array(list(found["loss"].values())) / math.log(2)
         axes[2].plot(list(found["loss"]), losses, label=label)
-    axes[2].set(xlabel="step", ylabel="bits a string, mean of 20 seeds", title="Training")
+    axes[2].set(
+        xscale="log", xlabel="step", ylabel="bits a string, mean of 20 seeds", title="Training"
+    )
     axes[2].legend(fontsize=8)
     recording.save_figure("parity_learning", figure)
 

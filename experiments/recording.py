@@ -1,9 +1,13 @@
-"""Where the attention and formal-language experiments keep their runs, results and figures.
+"""Where the experiments keep their runs, results, figures and tables.
 
 Runs go under runs/experiments, so a script that is started again resumes them, or only redraws.
 """
 
 import json
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import softmax_lab
+from softmax_lab.studies.groups import Run, read_runs
+from softmax_lab.studies.report import write_report
 from softmax_lab.training.allocator import keep_freed_memory
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -25,6 +31,25 @@ def train(name: str, config: str, overrides: dict[str, Any]) -> dict[str, Any]:
     if summary["status"] == "interrupted":
         raise SystemExit("Interrupted. Run the same command to resume.")
     return summary
+
+
+def sweep(name: str, script: str, *flags: str) -> None:
+    """Runs `softmax-lab sweep` with a script of this folder as its config."""
+    command = [sys.executable, "-m", "softmax_lab", "sweep", f"--config={script}", *flags]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "experiments")}
+    if code := subprocess.call([*command, f"--workdir={RUNS / name}"], env=environment):
+        raise SystemExit(code)
+
+
+def report(name: str) -> list[Run]:
+    """Writes a sweep's report, and returns its runs."""
+    print(write_report(RUNS / name), end="\n\n")
+    return read_runs(RUNS / name)[0]
+
+
+def config(run: Run) -> dict[str, Any]:
+    """A run's config, with its call strings as they were given."""
+    return json.loads((run.path / "config.json").read_text())
 
 
 def history(name: str, metric: str) -> dict[int, float]:
@@ -42,6 +67,11 @@ def save_results(name: str, results: dict[str, Any]) -> None:
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def load_results(name: str) -> dict[str, Any]:
+    """What `save_results` wrote."""
+    return json.loads((ROOT / "experiments" / "results" / f"{name}.json").read_text())
+
+
 def panels(rows: int, columns: int, **sharing: Any) -> tuple[Figure, list[Any]]:
     """A figure, and its axes in reading order."""
     figure = Figure(figsize=(3.7 * columns, 3.1 * rows), layout="constrained")
@@ -56,8 +86,12 @@ def save_figure(name: str, figure: Figure) -> None:
     figure.savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=100)
 
 
-def print_table(header: list[str], rows: list[list[Any]]) -> None:
-    """Prints a Markdown table."""
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print()
+def publish_table(name: str, header: list[str], rows: list[list[Any]]) -> None:
+    """Prints a Markdown table, and puts it in the docs after the line `<!-- table: NAME -->`."""
+    lines = (header, ["---"] * len(header), *rows)
+    table = "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+    print(table)
+    place = re.compile(rf"(<!-- table: {name} -->\n)(\|.*\n)*")
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        if place.search(text := page.read_text("utf-8")):
+            page.write_text(place.sub(lambda found: found[1] + table, text), "utf-8")

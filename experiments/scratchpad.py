@@ -38,7 +38,8 @@ def main() -> None:
     for label, overrides in ABLATIONS.items():
         runs[label] = run(label, overrides | {"test_strings": 50, "replicas": 1})
     recording.save_results("scratchpad", runs)
-    recording.print_table(
+    recording.publish_table(
+        "scratchpad",
         ["", *(f"{n} bits" for n in SHOWN)],
         [
             [label, *(", ".join(f"{seed:.2f}" for seed in curve.get(n, [])) for n in SHOWN)]

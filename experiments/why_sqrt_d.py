@@ -78,7 +78,8 @@ def main() -> None:
         "why_sqrt_d", {"dims": DIMS} | vectors | {f"trained {s}": r for s, r in trained.items()}
     )
     names = ["score_variance", "score_range", "max_weight", "entropy", "softmax_jacobian_norm"]
-    recording.print_table(
+    recording.publish_table(
+        "random_vectors",
         [f"At d = {DIMS[-1]}", *names],
         [[f"`{s}`", *(f"{vectors[s][name][-1]:.3g}" for name in names)] for s in SCALINGS],
     )
@@ -93,7 +94,9 @@ def main() -> None:
                 f"{np.mean(run['bits']):.2g}",
             ]
         )
-    recording.print_table(["Scaling", "Gradient norm: 5%, 50%, 95%", "Accuracy", "Bits"], rows)
+    recording.publish_table(
+        "wide_head", ["Scaling", "Gradient norm: 5%, 50%, 95%", "Accuracy", "Bits"], rows
+    )
 
     figure, axes = recording.panels(2, 4)
     for scaling, run in trained.items():

@@ -1,0 +1,135 @@
+"""Perplexity against seconds on a dictionary of over 100,000 words, five minutes for each head.
+
+    python experiments/equal_time.py /usr/share/dictd/gcide.dict.dz   # Debian's dict-gcide
+
+Run nothing else meanwhile. The rate is constant, so every point of a curve is a fair place to
+stop. A head first takes a few steps with frequent evaluations, which also measures its speed, and
+is then resumed for as many steps as fill the time.
+"""
+
+import argparse
+import gzip
+import json
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import recording
+from ml_collections import ConfigDict
+
+import softmax_lab
+from softmax_lab.training.metrics import read_rows
+
+SECONDS = 300
+CORPUS = recording.RUNS / "gcide"
+FIRST_STEPS = {"full": 50, "adaptive": 400, "class_based": 400, "tree": 400, "sampled": 400}
+VALID_PARAGRAPHS, TEST_PARAGRAPHS = 400, 400
+
+
+def get_config() -> ConfigDict:
+    config = softmax_lab.default_config("language_model")
+    config.data.source = str(CORPUS)
+    config.data.min_count = 2
+    config.model = "lstm(width=256, layers=1)"
+    config.batch_size = 32
+    config.context = 32
+    config.optimizer = "lazy_adam"
+    config.learning_rate = 0.005
+    config.clip_norm = 1.0
+    config.checkpoint_every = 10**6
+    return config
+
+
+def write_corpus(dictionary: Path) -> None:
+    """A paragraph a line, without source tags and pronunciations, shuffled out of the alphabet."""
+    text = gzip.decompress(dictionary.read_bytes()).decode("cp1252")
+    text = re.sub(r"\[(1913 Webster|Webster 1913|WordNet|PJC|Century)[^]]*]|\\[^\\\n]*\\", "", text)
+    lines = [line for part in re.split(r"\n\s*\n", text) if (line := " ".join(part.split()))]
+    random.Random(0).shuffle(lines)
+    held_out = VALID_PARAGRAPHS + TEST_PARAGRAPHS
+    splits = lines[held_out:], lines[:VALID_PARAGRAPHS], lines[VALID_PARAGRAPHS:held_out]
+    CORPUS.mkdir(parents=True, exist_ok=True)
+    for name, split in zip(("train", "valid", "test"), splits, strict=True):
+        (CORPUS / f"{name}.txt").write_text("\n".join(split) + "\n", "utf-8")
+
+
+def train(head: str) -> dict[str, Any]:
+    folder, first = recording.RUNS / "equal_time" / f"head={head}", FIRST_STEPS[head]
+
+    def go_to(steps: int, eval_every: int) -> None:
+        flags = f"--config.steps={steps}", f"--config.eval_every={eval_every}"
+        recording.sweep("equal_time", __file__, f"--grid=head=({head},)", *flags)
+
+    def curve() -> list[dict[str, Any]]:
+        return [row for row in read_rows(folder / "metrics.jsonl") if "valid/perplexity" in row]
+
+    def seconds_of_first() -> float | None:
+        rows = curve() if (folder / "metrics.jsonl").exists() else []
+        return next((row["seconds"] for row in rows if row["step"] == first), None)
+
+    if seconds_of_first() is None:
+        go_to(first, max(50, first // 5))
+    steps = round(first * SECONDS / seconds_of_first())
+    go_to(steps, steps // 4 + 1)
+    summary = json.loads((folder / "summary.json").read_text())
+    metrics = summary["metrics"]
+    return {
+        "spec": summary["variants"]["head"],
+        "vocab_size": summary["vocab_size"],
+        "seconds": [row["seconds"] for row in curve()],
+        "valid": [row["valid/perplexity"] for row in curve()],
+        "test": metrics["test/perplexity"],
+        "tokens_per_second": metrics["train/tokens_per_second"],
+    }
+
+
+def seconds_to(goal: float, found: dict[str, Any]) -> float:
+    """When the curve first reaches the goal, on a straight line in log time and log perplexity."""
+    x, y = np.log(found["seconds"]), np.log(found["valid"])
+    if not (reached := np.flatnonzero(y <= np.log(goal))).size:
+        return np.inf
+    around = [reached[0], max(0, reached[0] - 1)]
+    return float(np.exp(np.interp(np.log(goal), y[around], x[around])))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("dictionary", type=Path)
+    write_corpus(parser.parse_args().dictionary)
+    results = {head: train(head) for head in FIRST_STEPS}
+    recording.report("equal_time")
+    recording.save_results("equal_time", results)
+    goal, full_seconds = results["full"]["valid"][-1], results["full"]["seconds"][-1]
+    recording.publish_table(
+        "equal_time",
+        ["Head", "Tokens a second", "Seconds", "Valid", "Test", "Reaches `full`'s result"],
+        [
+            [
+                f"`{head}`",
+                f"{found['tokens_per_second']:,.0f}",
+                f"{found['seconds'][-1]:.0f}",
+                f"{found['valid'][-1]:.1f}",
+                f"{found['test']:.1f}",
+                f"in {(at := seconds_to(goal, found)):.0f} s, {full_seconds / at:.1f}× sooner"
+                * (head != "full"),
+            ]
+            for head, found in results.items()
+        ],
+    )
+
+    figure, (panel,) = recording.panels(1, 1)
+    figure.set_size_inches(7, 3.8)
+    for head, found in results.items():
+        panel.plot(found["seconds"], found["valid"], "o-", markersize=4, label=head)
+    panel.axhline(goal, color="C0", linestyle=":")
+    panel.set(xscale="log", xlabel="seconds of training", ylabel="validation perplexity")
+    panel.set_title(f"An LSTM on a dictionary of {results['full']['vocab_size']:,} words")
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.legend()
+    recording.save_figure("equal_time", figure)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""A transformer language model, trained at one context and scored at up to eight times that.
+
+python experiments/length_extrapolation.py   # further flags, such as --parallel=2, go to the sweep
+"""
+
+import dataclasses
+import sys
+from typing import Any
+
+import recording
+from ml_collections import ConfigDict
+
+import softmax_lab
+from softmax_lab.data import sources
+from softmax_lab.studies.groups import Run
+from softmax_lab.tasks.language_model import LanguageModel
+from softmax_lab.training.saved_run import open_run
+
+CONTEXT = 32
+CONTEXTS = [CONTEXT * factor for factor in (1, 2, 4, 8)]
+SCALINGS = ["sqrt_d", "log_n", f"entropy_invariant(base={CONTEXT})", "ssmax", "cosine"]
+
+
+def get_config() -> ConfigDict:
+    overrides = {"context": CONTEXT, "batch_size": 32, "steps": 1000, "data.min_count": 3}
+    return softmax_lab.load_config("lm_transformer", overrides | {"eval_every": 1000})
+
+
+def get_sweep() -> dict[str, Any]:
+    return {"attention.scaling": SCALINGS}
+
+
+def perplexities(run: Run, scaling: str | None = None) -> dict[int, float]:
+    """The test split in windows of each context, if need be under another scaling."""
+    saved = open_run(run.path)
+    if scaling:
+        attention = dataclasses.replace(saved.settings.attention, scaling=scaling)
+        settings = dataclasses.replace(saved.settings, attention=attention)
+        saved = dataclasses.replace(saved, settings=settings)
+    model, tokens = LanguageModel.from_run(saved), sources.load(saved.settings.data).test
+    return {context: model.surprise(tokens, context).perplexity() for context in CONTEXTS}
+
+
+def main() -> None:
+    recording.sweep("length_extrapolation", __file__, *sys.argv[1:])
+    runs = recording.report("length_extrapolation")
+    runs = {recording.config(run)["attention"]["scaling"]: run for run in runs}
+    results = {scaling: perplexities(runs[scaling]) for scaling in SCALINGS}
+    # Within the training context this is sqrt_d, so it needs no run of its own.
+    clipped = f"clipped_log_n(train_length={CONTEXT})"
+    results[clipped] = perplexities(runs["sqrt_d"], clipped)
+    recording.save_results("length_extrapolation", results)
+    recording.publish_table(
+        "length_extrapolation",
+        ["Test perplexity at context", *CONTEXTS],
+        [[f"`{s}`", *(f"{p:.1f}" for p in found.values())] for s, found in results.items()],
+    )
+
+    figure, (panel,) = recording.panels(1, 1)
+    figure.set_size_inches(7, 3.6)
+    for scaling, found in results.items():
+        panel.plot(CONTEXTS, list(found.values()), "o-", label=scaling)
+    panel.set(xscale="log", xlabel=f"context (trained at {CONTEXT})", ylabel="test perplexity")
+    panel.set_xticks(CONTEXTS, map(str, CONTEXTS))
+    panel.minorticks_off()
+    panel.legend(fontsize=8)
+    recording.save_figure("length_extrapolation", figure)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""All fourteen heads on the Penn Treebank, under one small LSTM for two epochs.
+
+python experiments/ptb_heads.py   # further flags, such as --parallel=2, go to the sweep
+"""
+
+import sys
+from typing import Any
+
+import recording
+from ml_collections import ConfigDict
+
+import softmax_lab
+from softmax_lab import heads
+from softmax_lab.studies.groups import Run
+
+VARIANTS = {
+    "differentiated": ["differentiated", "differentiated(project=True)"],
+    "cnn": ["cnn(correction_dim=0)", "cnn"],
+}
+HEADS = [call for name in heads.names() for call in VARIANTS.get(name, [name])]
+EXPECTED = (
+    dict.fromkeys(["adaptive", "differentiated(project=True)", "sampled", "self_normalized"], 6)
+    | {"class_based": 12}
+    | dict.fromkeys(["tree", "nce", "blackout", "target_sampling", "infrequent_normalization"], 25)
+)
+"""The most, in per cent, by which we expect a head's perplexity to exceed that of `full`."""
+
+
+def get_config() -> ConfigDict:
+    config = softmax_lab.default_config("language_model")
+    config.data.source = "ptb"
+    config.data.tokenizer = "whitespace"
+    config.model = "lstm(width=128, layers=1)"
+    config.batch_size = 32
+    config.context = 32
+    config.steps = 1816
+    config.optimizer = "lazy_adam"
+    config.learning_rate = 0.01
+    config.schedule = "cosine"
+    config.clip_norm = 1.0
+    config.eval_every = config.checkpoint_every = config.steps
+    return config
+
+
+def get_sweep() -> dict[str, Any]:
+    return {"head": HEADS}
+
+
+def outcome(run: Run) -> dict[str, Any]:
+    return {
+        "spec": run.summary["variants"]["head"],
+        "valid": run.summary["metrics"]["valid/perplexity"],
+        "test": run.summary["metrics"]["test/perplexity"],
+        "test_by_rank": run.summary["curves"]["test/perplexity_by_rank"],
+    }
+
+
+def main() -> None:
+    recording.sweep("ptb_heads", __file__, *sys.argv[1:])
+    runs = {recording.config(run)["head"]: run for run in recording.report("ptb_heads")}
+    results = {head: outcome(runs[head]) for head in HEADS}
+    recording.save_results("ptb_heads", results)
+    full = results["full"]
+    recording.publish_table(
+        "ptb_heads",
+        [
+            *("Head", "Valid", "Test", "Over `full`", "Expected"),
+            *("Ranks 1–10", "11–100", "101–1,000", "1,001–10,000"),
+        ],
+        [
+            [
+                f"`{head}`",
+                *(f"{found[split]:.1f}" for split in ("valid", "test")),
+                f"{found['test'] / full['test'] - 1:+.1%}",
+                f"≤ {EXPECTED[head]}%" if head in EXPECTED else "",
+                *(f"{value:,.{int(value < 100)}f}" for value in found["test_by_rank"].values()),
+            ]
+            for head, found in results.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

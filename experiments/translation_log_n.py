@@ -1,0 +1,106 @@
+"""Does ln n help translation? Multi30k with all lengths, and from short sentences to long ones.
+
+python experiments/translation_log_n.py   # further flags, such as --parallel=2, go to the sweep
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+import recording
+from ml_collections import ConfigDict
+from sacrebleu.metrics import BLEU
+
+import softmax_lab
+from softmax_lab.data import parallel
+from softmax_lab.studies.groups import Run
+from softmax_lab.tasks.translation import Translator
+from softmax_lab.training.saved_run import open_run
+
+MEDIAN_LENGTH, SEEDS, RESAMPLES = 12, range(3), 10_000
+SCALINGS = ("sqrt_d", "log_n")
+SHORT = {"data.max_train_length": MEDIAN_LENGTH, "data.min_test_length": MEDIAN_LENGTH + 1}
+
+
+def get_config() -> ConfigDict:
+    config = softmax_lab.load_config("translation")
+    config.eval_every = config.checkpoint_every = config.steps
+    return config
+
+
+def get_sweep() -> list[dict[str, Any]]:
+    grid = {"attention.scaling": SCALINGS, "seed": SEEDS}
+    return [grid, grid | SHORT | {"steps": 300}]
+
+
+def sentence_counts(run: Run) -> np.ndarray:
+    """For each test sentence: its length, the reference's, n-grams matched and n-grams written."""
+    saved, metric = open_run(run.path), BLEU(tokenize="none", force=True, effective_order=True)
+    pairs = parallel.load(saved.settings.data).test
+    found = Translator.from_run(saved).search([pair.source for pair in pairs])
+    scores = (
+        metric.sentence_score(" ".join(words), [" ".join(pair.target)])
+        for words, pair in zip(found, pairs, strict=True)
+    )
+    return np.array([[s.sys_len, s.ref_len, *s.counts, *s.totals] for s in scores], float)
+
+
+def bleu(sums: np.ndarray) -> np.ndarray:
+    """Corpus BLEU from sums of `sentence_counts`."""
+    brevity = np.minimum(0, 1 - sums[..., 1] / sums[..., 0])
+    return 100 * np.exp(brevity + np.log(sums[..., 2:6] / sums[..., 6:]).mean(-1))
+
+
+def compare(runs: list[Run]) -> dict[str, Any]:
+    """The paired bootstrap (Koehn, 2004) of the gain in mean BLEU, over test sentences."""
+    by_setting = {(run.columns["attention.scaling"], run.seed): run for run in runs}
+    ordered = [[by_setting[scaling, seed] for seed in SEEDS] for scaling in SCALINGS]
+    counts = np.array([[sentence_counts(run) for run in seeds] for seeds in ordered])
+    scores = [[run.summary["metrics"]["test/bleu"] for run in seeds] for seeds in ordered]
+    np.testing.assert_allclose(bleu(counts.sum(2)), scores, atol=0.05)
+    n = counts.shape[2]
+    draws = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), RESAMPLES)
+    before, after = bleu(draws @ counts).mean(1)
+    return dict(zip(SCALINGS, scores, strict=True)) | {
+        "train_pairs": runs[0].summary["train_pairs"],
+        "test_pairs": n,
+        "steps": runs[0].summary["step"],
+        "length_ratio": counts[..., 0].sum((1, 2)) / counts[..., 1].sum((1, 2)),
+        "gain": np.mean(scores[1]) - np.mean(scores[0]),
+        "interval": np.quantile(after - before, [0.025, 0.975]),
+    }
+
+
+def main() -> None:
+    recording.sweep("translation", __file__, *sys.argv[1:])
+    runs = recording.report("translation")
+    results = {
+        label: compare([run for run in runs if bool(run.columns["data.min_test_length"]) == short])
+        for label, short in [("All lengths", False), ("Short to long", True)]
+    }
+    recording.save_results("translation_log_n", results)
+    recording.publish_table(
+        "translation_log_n",
+        [
+            *("", "Train / test pairs", "Steps"),
+            *(f"`{scaling}`: mean (seeds)" for scaling in SCALINGS),
+            "Gain (95% interval)",
+        ],
+        [
+            [
+                label,
+                f"{found['train_pairs']:,} / {found['test_pairs']:,}",
+                f"{found['steps']:,}",
+                *(
+                    f"{np.mean(found[s]):.1f} ({', '.join(f'{x:.1f}' for x in found[s])})"
+                    for s in SCALINGS
+                ),
+                "{:+.1f} ({:+.1f} to {:+.1f})".format(found["gain"], *found["interval"]),
+            ]
+            for label, found in results.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
