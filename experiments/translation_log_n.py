@@ -19,6 +19,8 @@ from softmax_lab.training.saved_run import open_run
 
 MEDIAN_LENGTH, SEEDS, RESAMPLES = 12, range(3), 10_000
 SCALINGS = ("sqrt_d", "log_n")
+CONTROL = f"entropy_invariant(base={MEDIAN_LENGTH + 1})"
+"""ln n, scaled to equal `sqrt_d` at the median length. It tells growth with n from mere size."""
 SHORT = {"data.max_train_length": MEDIAN_LENGTH, "data.min_test_length": MEDIAN_LENGTH + 1}
 
 
@@ -29,8 +31,8 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict[str, Any]]:
-    grid = {"attention.scaling": SCALINGS, "seed": SEEDS}
-    return [grid, grid | SHORT | {"steps": 300}]
+    grids = [{"attention.scaling": SCALINGS, "seed": SEEDS}, {"attention.scaling": CONTROL}]
+    return [*grids, *(grid | SHORT | {"steps": 300} for grid in grids)]
 
 
 def sentence_counts(run: Run) -> np.ndarray:
@@ -63,6 +65,7 @@ def compare(runs: list[Run]) -> dict[str, Any]:
     before, after = bleu(draws @ counts).mean(1)
     return dict(zip(SCALINGS, scores, strict=True)) | {
         "train_pairs": runs[0].summary["train_pairs"],
+        "control": by_setting["entropy_invariant", 0].summary["metrics"]["test/bleu"],
         "test_pairs": n,
         "steps": runs[0].summary["step"],
         "length_ratio": counts[..., 0].sum((1, 2)) / counts[..., 1].sum((1, 2)),
@@ -85,6 +88,7 @@ def main() -> None:
             *("", "Train / test pairs", "Steps"),
             *(f"`{scaling}`: mean (seeds)" for scaling in SCALINGS),
             "Gain (95% interval)",
+            f"`{CONTROL}`, seed 0",
         ],
         [
             [
@@ -96,6 +100,7 @@ def main() -> None:
                     for s in SCALINGS
                 ),
                 "{:+.1f} ({:+.1f} to {:+.1f})".format(found["gain"], *found["interval"]),
+                f"{found['control']:.1f}",
             ]
             for label, found in results.items()
         ],

@@ -82,7 +82,7 @@ def load(settings: ParallelSettings) -> ParallelCorpus:
         sources.split_files(folder, language)
         for language in (settings.source_language, settings.target_language)
     )
-    train, valid, test = (_read_pairs(*files, settings) for files in zip(*sides, strict=True))
+    train, valid, test = (_read_pairs(a, b, settings) for a, b in zip(*sides, strict=True))
     kept = [p for p in train if all(1 <= len(side) <= settings.max_train_length for side in p)]
     require(
         kept, f"No training pair in {folder} has from 1 to data.max_train_length tokens a side."

@@ -38,14 +38,18 @@ def adaptive(
     )
     ids = by_frequency(counts)
     shares = unigram(counts)[ids]
+    masses = [shares[a:b].sum() for a, b in tails]
+    first = np.r_[shares[: (*cutoffs, len(counts))[0]], masses]
+    logs = [np.log(part) for part in (first, *(shares[a:b] for a, b in tails))]
     return Adaptive(
         vocab_size=len(counts),
         dim=dim,
         cutoffs=cutoffs,
         widths=widths,
-        shares=tuple(min(round(float(shares[a:b].sum()), 2), 0.99) for a, b in tails),
+        shares=tuple(min(round(float(mass), 2), 0.99) for mass in masses),
         ids=jnp.asarray(ids),
         ranks=jnp.asarray(inverse(ids)),
+        initial_logits=jnp.asarray(np.concatenate([x - x.mean() for x in logs]), jnp.float32),
     )
 
 
@@ -69,17 +73,27 @@ class Adaptive(Head):
     """About what share of the tokens each tail gets, to size its tiles."""
     ids: Array
     ranks: Array
+    initial_logits: Array
+    """The unigram distribution's, for the first softmax and then for each tail."""
 
     factorized: ClassVar[bool] = True
 
     def init(self, key: PRNGKeyArray) -> dict[str, Any]:
+        """There are no biases, so the unigram logits start along one direction u of the weights.
+
+        A body then only has to learn h·u = 1. From plain random weights, each word learns its
+        frequency alone, and a short run ends about a tenth higher in perplexity.
+        """
         (_, frequent), *tails = self._bands()
-        keys = iter(jax.random.split(key, 1 + 2 * len(tails)))
-        params: dict[str, Any] = {"head": init_table(next(keys), frequent + len(tails), self.dim)}
+        keys, extra = iter(jax.random.split(key, 1 + 2 * len(tails))), len(tails)
+        u, first = jnp.full(self.dim, self.dim**-0.5), self.initial_logits[: frequent + extra]
+        table = init_table(next(keys), len(first), self.dim)
+        params: dict[str, Any] = {"head": table + jnp.outer(first - table @ u, u)}
         for i, ((start, stop), width) in enumerate(zip(tails, self.widths, strict=True), 1):
+            logits = self.initial_logits[start + extra : stop + extra]
             params[f"tail_{i}"] = {
-                "projection": init_table(next(keys), width, self.dim),
-                "embedding": init_table(next(keys), stop - start, width),
+                "projection": init_table(next(keys), width, self.dim).at[0].set(u),
+                "embedding": init_table(next(keys), stop - start, width).at[:, 0].set(logits),
             }
         return params
 

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from scipy import special
 
 from softmax_lab import heads
 from softmax_lab.heads import self_normalized, streaming
@@ -211,3 +212,13 @@ def test_label_smoothing_is_optaxs():
 
     loss, grads = loss_and_grads(head, params, hidden, targets, weights)
     assert_close((loss, grads[:2]), jax.value_and_grad(peer, (0, 1))(params, hidden))
+
+
+def test_adaptive_starts_as_the_unigram_model_along_one_direction():
+    counts = np.random.default_rng(0).permutation(np.arange(1.0, SIZE + 1) ** 2)
+    head = heads.make("adaptive(cutoffs=(5, 17), div_value=2)", counts=counts, dim=DIM)
+    found = head.log_softmax(head.init(KEY), np.full(DIM, DIM**-0.5, np.float32))
+    ranked = np.asarray(found)[np.argsort(-counts)]
+    expected = np.log(np.sort(counts)[::-1] / counts.sum())
+    assert_close(ranked[:5], expected[:5], 1e-2)
+    assert_close(special.logsumexp(ranked[5:17]), special.logsumexp(expected[5:17]), 1e-2)
