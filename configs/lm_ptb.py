@@ -1,6 +1,8 @@
 """The small LSTM of Zaremba et al. (2014) on the Penn Treebank, with the exact softmax.
 
-softmax-lab train --config=lm_ptb --workdir=runs/ptb
+    softmax-lab train --config=lm_ptb --workdir=runs/ptb
+
+About 50 minutes on one core. Expect a test perplexity near 116: see docs/results.md.
 """
 
 from ml_collections import ConfigDict

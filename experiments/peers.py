@@ -1,7 +1,7 @@
 """Times the heads in turns with plain JAX and PyTorch, and writes experiments/results/peers.json.
 
     pip install torch==2.13.0
-    python experiments/peers.py [SECTION ...]     # needs 16 GB of memory
+    python experiments/peers.py [SECTION ...]     # needs 20 GB of memory
 
 A section times its contenders in rounds, with a large matrix product among them as the ceiling. It
 reports each one's median, and ratios as the median over rounds, since a machine's speed drifts.
@@ -10,12 +10,13 @@ GPU if they see one.
 """
 
 import argparse
-import gc
 import json
 import os
 import platform
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -197,32 +198,36 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(unknown)}")
+    if len(args.sections) != 1:  # A process for each, so that its memory is given back.
+        flags = ["--default_allocator"] * args.default_allocator
+        for name in args.sections or SECTIONS:
+            subprocess.run([sys.executable, __file__, name, *flags], check=True)
+        return
+    (name,) = args.sections
     if not args.default_allocator:
         keep_freed_memory()  # As the command line does. It serves both libraries.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some too.
     jax.config.update("jax_default_matmul_precision", "highest")  # PyTorch's default: no TF32.
     if (jax.default_backend() == "cpu") != (peers_torch.DEVICE == "cpu"):
         parser.error("only one of JAX and PyTorch sees an accelerator, so times would not compare")
-    for name in args.sections or SECTIONS:
-        rounds, build = SECTIONS[name]
-        result = race(*build(), rounds)
-        gc.collect()
-        cost = result.pop("full_seconds_in_matmuls")
-        if name.startswith("exact"):
-            products = 3 * TOKENS * DIM * float(name.partition("_")[2]) / SIDE**3
-            result["full_share_of_matmul"] = round(products / cost[0], 2)
-        result |= {"device": device(), "jax": jax.__version__, "torch": peers_torch.VERSION}
-        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        results[name + ", default allocator" * args.default_allocator] = result
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
-        RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        print(
-            name,
-            "(median, least, most)",
-            *(f"  {k}: {v}" for k, v in result.items()),
-            sep="\n",
-            flush=True,
-        )
+    rounds, build = SECTIONS[name]
+    result = race(*build(), rounds)
+    cost = result.pop("full_seconds_in_matmuls")
+    if name.startswith("exact"):
+        products = 3 * TOKENS * DIM * float(name.partition("_")[2]) / SIDE**3
+        result["full_share_of_matmul"] = round(products / cost[0], 2)
+    result |= {"device": device(), "jax": jax.__version__, "torch": peers_torch.VERSION}
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    results[name + ", default allocator" * args.default_allocator] = result
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
+    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    print(
+        name,
+        "(median, least, most)",
+        *(f"  {k}: {v}" for k, v in result.items()),
+        sep="\n",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def blackout(
     return _from_proposal(Blackout, counts, dim, num_samples, proposal)
 
 
-def target_sampling(counts: np.ndarray, dim: int, *, num_samples: int = 1024) -> Head:
+def target_sampling(counts: np.ndarray, dim: int, *, num_samples: int = 2048) -> Head:
     """A softmax over the batch's targets and K other words (Jean et al., 2015)."""
     _check_samples(num_samples)
     bias = log_table(unigram(counts))
