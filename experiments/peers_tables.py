@@ -37,7 +37,7 @@ RATIOS = {
 
 
 def speed_up(spread: list[float]) -> str:
-    return "{:.3g}× ({:.3g} to {:.3g})".format(*spread)
+    return "{}× ({} to {})".format(*(f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in spread))
 
 
 def main() -> None:
