@@ -3,7 +3,8 @@
 python experiments/first_speed.py   # needs torch==2.13.0
 
 Ours is `softmax-lab train --config=first`: 20 seeds at batch size 1. PyTorch trains one seed at
-batch size 1, on the better of one thread and all. Neither counts compilation or evaluation.
+batch size 1, on the better of one thread and all. Neither counts compilation or evaluation. They
+take turns, and a speed-up is the median over the rounds.
 """
 
 import json
@@ -19,12 +20,12 @@ import recording
 import torch
 
 STEPS = {10: 4500, 100: 750}
-ROUNDS, TORCH_STEPS = 3, 200
+ROUNDS, WINDOWS, TORCH_STEPS = 5, 3, 100
 
 
 def ours(length: int) -> float:
     steps = STEPS[length]
-    keys = {"steps": steps, "log_every": steps // ROUNDS, "test_strings": 1}
+    keys = {"steps": steps, "log_every": steps // WINDOWS, "test_strings": 1}
     keys |= {"train_length": length, "test_length": length}
     with tempfile.TemporaryDirectory() as workdir:
         command = [sys.executable, "-m", "softmax_lab", "train", "--config=first"]
@@ -45,7 +46,7 @@ def pytorch(length: int, threads: int, fused: bool) -> float:
     positions = torch.zeros(length + 1, 16)
     positions[1, 0] = 1
 
-    def timed_round() -> float:
+    def timed_window() -> float:
         start = time.perf_counter()
         for _ in range(TORCH_STEPS):
             tokens = torch.randint(0, 2, (1, length + 1))
@@ -57,19 +58,29 @@ def pytorch(length: int, threads: int, fused: bool) -> float:
             optimizer.step()
         return TORCH_STEPS / (time.perf_counter() - start)
 
-    return statistics.median(timed_round() for _ in range(ROUNDS))
+    return statistics.median(timed_window() for _ in range(WINDOWS))
+
+
+def one_round(length: int) -> dict[str, float]:
+    plain, fused = (
+        max(pytorch(length, threads, fused) for threads in {1, os.cpu_count() or 1})
+        for fused in (False, True)
+    )
+    return {"ours": ours(length), "pytorch": plain, "pytorch_fused_adam": fused}
+
+
+def peer_cell(rounds: list[dict[str, float]], peer: str) -> str:
+    rate = statistics.median(found[peer] for found in rounds)
+    ratios = [found["ours"] / found[peer] for found in rounds]
+    return f"{rate:,.0f}: {statistics.median(ratios):.1f}× ({min(ratios):.0f} to {max(ratios):.0f})"
 
 
 def main() -> None:
     results, rows = {}, []
     for length in STEPS:
-        plain, fused = (
-            max(pytorch(length, threads, fused) for threads in {1, os.cpu_count() or 1})
-            for fused in (False, True)
-        )
-        rate = ours(length)
-        results[f"length {length}"] = {"ours": rate, "pytorch": plain, "pytorch_fused_adam": fused}
-        peers = (f"{peer:,.0f} ({rate / peer:.1f}×)" for peer in (plain, fused))
+        rounds = results[f"length {length}"] = [one_round(length) for _ in range(ROUNDS)]
+        rate = statistics.median(found["ours"] for found in rounds)
+        peers = (peer_cell(rounds, peer) for peer in ("pytorch", "pytorch_fused_adam"))
         rows.append([length, f"{rate:,.0f}", *peers])
     recording.save_results("first_speed", results)
     recording.publish_table(

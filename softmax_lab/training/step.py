@@ -84,9 +84,17 @@ class Trainer:
         """
 
         def advance_replica(key: PRNGKeyArray, state: State) -> State:
-            step = functools.partial(self._step, key, inputs)
-            many = self.task.steps_per_call > 1
-            return jax.lax.fori_loop(start, stop, step, state) if many else step(start, state)
+            draw = functools.partial(self._draw, key, inputs)
+            if self.task.steps_per_call == 1:
+                return self._step(inputs, start, *draw(start), state)
+            # Drawn one by one, the keys and batches would take a tenth of a tiny step.
+            drawn = jax.vmap(draw)(start + jnp.arange(self.task.steps_per_call, dtype=jnp.int32))
+
+            def step(index: Array, state: State) -> State:
+                batch, key = jax.tree.map(lambda leaf: leaf[index - start], drawn)
+                return self._step(inputs, index, batch, key, state)
+
+            return jax.lax.fori_loop(start, stop, step, state)
 
         state = self._each_replica(advance_replica, inputs.seed, state)
         return state, state.tally
@@ -100,10 +108,15 @@ class Trainer:
         ]
         return _mark(state.tally, jnp.stack(finite).all(0), step)
 
-    def _step(self, key: PRNGKeyArray, inputs: Inputs, step: Array, state: State) -> State:
-        task, settings = self.task, self.settings
+    def _draw(self, key: PRNGKeyArray, inputs: Inputs, step: Array) -> tuple[Any, PRNGKeyArray]:
+        """A step's batch, and the key for its loss."""
         batch_key, loss_key = jax.random.split(jax.random.fold_in(key, step + 1))
-        batch = task.batch(inputs.constants, batch_key, step)
+        return self.task.batch(inputs.constants, batch_key, step), loss_key
+
+    def _step(
+        self, inputs: Inputs, step: Array, batch: Any, loss_key: PRNGKeyArray, state: State
+    ) -> State:
+        task, settings = self.task, self.settings
         batch = batch if task.replicas else split_batch(batch)
         loss, grads, carry = task.loss_and_grad(
             inputs.constants, state.params, state.carry, batch, loss_key
