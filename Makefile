@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKDIR ?= runs/demo
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install listing
 
 install: $(VENV)/.installed
 
@@ -23,3 +23,6 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+listing: install
+	$(BIN)/python -c 'from softmax_lab.cli.list import *; BUILT_IN.write_text(listing(), "utf-8")'

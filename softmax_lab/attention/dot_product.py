@@ -116,9 +116,8 @@ def attend_with_dropout(
         p = normalize(scores, where=jnp.broadcast_to(where, scores.shape))
         p = p if dropout is None else dropout(key, p)
         # einsum would swap the operands, and XLA would then transpose the weights.
-        return jnp.matmul(p.astype(dtype), values.swapaxes(1, 2), precision=precision).swapaxes(
-            1, 2
-        )
+        by_head = jnp.matmul(p.astype(dtype), values.swapaxes(1, 2), precision=precision)
+        return by_head.swapaxes(1, 2)
 
     if whole:
         return block(jnp.arange(queries), q, mask, bias, dropout_key)

@@ -3,10 +3,13 @@
 import argparse
 import ast
 import pkgutil
+import sys
 from pathlib import Path
 
 from softmax_lab.training.terminal import plain
 
+BUILT_IN = Path(__file__).with_suffix(".txt")
+"""`listing()` of this release, since loading JAX takes seconds. `make listing` writes it."""
 REGISTRIES = {
     "head": "softmax_lab.heads.registry:HEADS",
     "head.proposal": "softmax_lab.heads.proposals:PROPOSALS",
@@ -29,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    may_have_registered = "softmax_lab.variants" in sys.modules
+    print(plain(listing() if may_have_registered else BUILT_IN.read_text("utf-8")), end="")
+    return 0
+
+
+def listing() -> str:
+    """What the registries hold now."""
     from softmax_lab.data import sources
     from softmax_lab.tasks.config import bundled_configs
 
@@ -36,10 +46,11 @@ def run(args: argparse.Namespace) -> int:
     for title, registry in REGISTRIES.items():
         sections[title] = pkgutil.resolve_name(registry).describe()
     sections["data.source"] = {", ".join(sources.names()): "Or the path of a file or a folder."}
-    for title, entries in sections.items():
-        lines = (f"  {name}\n      {purpose}".rstrip() for name, purpose in entries.items())
-        print(plain("\n".join([title, *lines])), end="\n\n")
-    return 0
+    blocks = (
+        [title, *(f"  {name}\n      {purpose}".rstrip() for name, purpose in entries.items())]
+        for title, entries in sections.items()
+    )
+    return "\n\n".join(map("\n".join, blocks)) + "\n"
 
 
 def _purpose(config: Path) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -33,6 +34,8 @@ def main() -> None:
     """Runs the command in `sys.argv`, and exits."""
     keep_freed_memory()
     _configure_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr, what it cannot encode is escaped.
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _leave)
     app.run(execute, flags_parser=lambda argv: parse(argv[1:]))
 

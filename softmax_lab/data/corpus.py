@@ -32,12 +32,7 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         require(self.source, "data.source is empty. Give a name, a text file or a folder.")
-        require(self.min_count >= 1, f"data.min_count must be at least 1, not {self.min_count}.")
-        require(
-            self.max_vocab == 0 or self.max_vocab >= 3,
-            f"data.max_vocab must be 0 (no cap) or at least 3, not {self.max_vocab}: "
-            f"it counts {UNKNOWN} and {END}.",
-        )
+        vocabulary.check_limits(self.min_count, self.max_vocab)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

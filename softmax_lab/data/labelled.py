@@ -1,7 +1,8 @@
-"""A user's labelled strings: on each line a string, then a tab, space or comma, then 0 or 1."""
+"""A user's labelled strings: on each line a string, then a separator, then 0 or 1."""
 
 import dataclasses
 import hashlib
+import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,10 @@ from softmax_lab.errors import InputError, require
 MAX_ALPHABET = 256
 MAX_PADDED_SYMBOLS = 2**30
 _HELD_OUT_PARTS = 10  # A single file gives one part to valid and one to test.
+_HEADER = re.compile(r'.*[\s,;]"?label"?[\s,;]*', re.IGNORECASE)
+_EMPTY = re.compile(r'[\s,;"]*')
+# A lone label is that of the empty string. With a separator after it, it could as well be a string.
+_ROW = re.compile(r'(?:(.*)([\s,;])|(?=. *$))"?([01])(?:\.0+)?"?[\s,;]*')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,20 +94,23 @@ def checksum(splits: list[Examples]) -> str:
 
 def _read(path: Path, settings: LabelledSettings, max_length: int) -> Examples:
     ids = {symbol: index for index, symbol in enumerate(settings.symbols)}
-    strings, labels = [], []
+    strings: list[np.ndarray] = []
+    labels = []
     for number, line in enumerate(text.read_lines(path, settings.encoding, 4 * max_length), 1):
-        line = unicodedata.normalize("NFC", line).strip()
-        if not line:
+        line = unicodedata.normalize("NFC", line)
+        if _EMPTY.fullmatch(line) or (not strings and _HEADER.fullmatch(line)):
             continue
-        string, separator, label = line[:-2], line[-2:-1], line[-1]
-        if label not in "01" or separator.strip() not in ("", ","):
+        if not (row := _ROW.fullmatch(line)):
             raise InputError(
                 f"{path}, line {number}: cannot read {line[:60]!r}. Write the string, then a tab, "
-                "space or comma, then its label, 0 or 1."
+                "space, comma or semicolon, then its label, 0 or 1. A header must end in 'label'."
             )
+        string, separator, label = row.groups("")
         string = "".join(string.split())
-        if separator != "," and "," not in ids:
-            string = string.removesuffix(",")
+        if separator.isspace() and string[-1:] in {",", ";"} - ids.keys():
+            string = string[:-1]
+        if '"' not in ids and len(string) > 1 and string[0] == string[-1] == '"':
+            string = string[1:-1]
         if len(string) > max_length:
             raise InputError(f"{path}, line {number}: over {max_length:,} symbols long.")
         try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from softmax_lab.data import sources, text
 from softmax_lab.data.tokenizers import END, UNKNOWN, Tokenizer, tokenize_prompt
-from softmax_lab.data.vocabulary import Vocabulary, most_frequent
+from softmax_lab.data.vocabulary import Vocabulary, check_limits, most_frequent
 from softmax_lab.errors import require
 
 MAX_SENTENCE = 1000
@@ -47,8 +47,7 @@ class ParallelSettings:
             self.source_language.lower() != self.target_language.lower(),
             "data.source_language and data.target_language must differ.",
         )
-        require(self.min_count >= 1, f"data.min_count must be at least 1, not {self.min_count}.")
-        require(self.max_vocab == 0 or self.max_vocab >= 3, "data.max_vocab is 0 or at least 3.")
+        check_limits(self.min_count, self.max_vocab)
         require(self.max_train_length >= 1, "data.max_train_length must be at least 1.")
         require(self.min_test_length >= 0, "data.min_test_length must be at least 0.")
 

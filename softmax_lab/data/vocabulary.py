@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from softmax_lab.data.tokenizers import END, UNKNOWN
+from softmax_lab.errors import require
 
 MAX_SIZE = 20_000_000
 
@@ -45,6 +46,16 @@ class Vocabulary:
     def from_json(cls, document: Mapping[str, Any]) -> "Vocabulary":
         """The inverse of `to_json`."""
         return cls(document["words"], np.array(document["counts"], np.int64))
+
+
+def check_limits(min_count: int, max_vocab: int) -> None:
+    """Refuses values of the `data.*` keys that `most_frequent` cannot keep to."""
+    require(min_count >= 1, f"data.min_count must be at least 1, not {min_count}.")
+    require(
+        max_vocab == 0 or max_vocab >= 3,
+        f"data.max_vocab must be 0 (no cap) or at least 3, not {max_vocab}: "
+        f"it counts {UNKNOWN} and {END}.",
+    )
 
 
 def most_frequent(

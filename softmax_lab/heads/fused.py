@@ -146,12 +146,10 @@ def _run(
     def on_device(blocks: Any, targets: Array, spans: Any, data: Any) -> Any:
         if spans is not None:
             route = routing.by_key(targets)
+        elif options.share < 1:
+            route = routing.where(targets >= 0)
         else:
-            route = (
-                routing.where(targets >= 0)
-                if options.share < 1
-                else routing.everything(len(targets))
-            )
+            route = routing.everything(len(targets))
         shapes = [block.table.shape for block in blocks]
         sizes = tiling.choose(len(targets), shapes, share=options.share, spans=spans is not None)
         return fused_kernel.run(
@@ -171,15 +169,11 @@ def _run(
 
     def summed(*arguments: Any) -> Any:
         log_z, pick, grads = on_device(*arguments)
-        return (
-            log_z,
-            pick,
-            grads
-            and [
-                Block(lax.psum(grad.features, vocab_axis or ()), *lax.psum(grad[1:], token_axes))
-                for grad in grads
-            ],
-        )
+        grads = grads and [
+            Block(lax.psum(grad.features, vocab_axis or ()), *lax.psum(grad[1:], token_axes))
+            for grad in grads
+        ]
+        return log_z, pick, grads
 
     tokens, extra = len(targets), -len(targets) % parts
 

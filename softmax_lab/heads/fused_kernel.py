@@ -82,10 +82,8 @@ def run(
                 tile.differentiate(log_z, slopes, store, grad, items)
                 for tile, store, grad in zip(tiles, kept, grads, strict=True)
             ]
-        log_zs, picks = (
-            routing.put(log_zs, items, results[0]),
-            routing.put(picks, items, results[1]),
-        )
+        log_zs = routing.put(log_zs, items, results[0])
+        picks = routing.put(picks, items, results[1])
         kept = [None if old is None else new for old, new in zip(stores, kept, strict=True)]
         return log_zs, picks, grads, kept
 
@@ -94,9 +92,7 @@ def run(
     if objective is not None:
         grads = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), list(blocks))
         stores = [
-            _store(len(block.table), rows, tiling.tokens, dtype)
-            if keep and rows < len(block.table)
-            else None
+            _store(len(block.table), rows, tiling.tokens, dtype) if keep else None
             for block, rows, keep in zip(blocks, tiling.rows, tiling.keep, strict=True)
         ]
     zeros = jnp.zeros(len(targets), dtype)

@@ -15,6 +15,7 @@ class Tiling(NamedTuple):
     """Tokens in a tile and, for each block, rows in a chunk and whether its scores are kept.
 
     Scores that are not kept are computed again for the gradient: four products instead of three.
+    A block of one chunk has its scores at hand, and keeps none.
     """
 
     tokens: int
@@ -62,11 +63,11 @@ def choose(tokens: int, shapes: Sequence[tuple[int, ...]], *, share: float, span
         tile = min(tile, max(most.routed_tokens, int(share * tokens / 4) // 32 * 32))
     tile = _evenly(tokens, tile) if share == 1 else min(tile, tokens)
     chunk = min(most.chunk_scores // tile, 2**16)
-    return Tiling(
-        tile,
-        tuple(n if n * tile <= most.whole_scores else _evenly(n, chunk) for n, _ in shapes),
-        tuple(fits and width >= most.narrow for _, width in shapes),
+    chunks = tuple(n if n * tile <= most.whole_scores else _evenly(n, chunk) for n, _ in shapes)
+    keep = (
+        fits and w >= most.narrow and own < n for own, (n, w) in zip(chunks, shapes, strict=True)
     )
+    return Tiling(tile, chunks, tuple(keep))
 
 
 def _evenly(total: int, most: int) -> int:

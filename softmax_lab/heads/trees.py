@@ -26,11 +26,8 @@ def huffman_depths(counts: np.ndarray) -> np.ndarray:
         rounds.append((nodes[:paired], parents))
         weights = np.r_[weights[paired:], weights[:paired].reshape(-1, 2).sum(axis=1)]
         order = np.argsort(weights, kind="stable")
-        weights, nodes, made = (
-            weights[order],
-            np.r_[nodes[paired:], parents][order],
-            made + paired // 2,
-        )
+        weights, nodes = weights[order], np.r_[nodes[paired:], parents][order]
+        made += paired // 2
     depths = np.zeros(made, np.int64)
     for children, parents in reversed(rounds):
         depths[children] = np.repeat(depths[parents] + 1, 2)

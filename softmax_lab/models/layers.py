@@ -61,9 +61,8 @@ class LayerNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Stream) -> Stream:
         gain = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        return layer_norm(x, self.eps) * gain + self.param(
-            "bias", nn.initializers.zeros, gain.shape
-        )
+        shift = self.param("bias", nn.initializers.zeros, gain.shape)
+        return layer_norm(x, self.eps) * gain + shift
 
 
 class FeedForward(nn.Module):

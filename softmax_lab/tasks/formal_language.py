@@ -109,8 +109,7 @@ def build(settings: FormalSettings, history: History) -> Task:
         constants=strings.constants,
         replicas=settings.replicas,
         steps_per_call=max(1, 2000 // (settings.batch_size * math.ceil(strings.train_length + 1))),
-        variants=variants
-        | {f"attention.{key}": text for key, text in shared.attention_variants(settings).items()},
+        variants=variants | settings.attention.variants(),
         facts={"vocab_size": len(settings.data.symbols), **strings.facts},
     )
 

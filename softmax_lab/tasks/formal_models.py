@@ -11,7 +11,7 @@ from softmax_lab.errors import require
 from softmax_lab.formal.classifiers import Encoder, Perceptron
 from softmax_lab.formal.constructions import CONSTRUCTIONS, Construction
 from softmax_lab.models.architecture import Architecture, Norm, Positions
-from softmax_lab.tasks.length_generalization import attention_variants
+from softmax_lab.tasks.length_generalization import configured
 from softmax_lab.tasks.settings import AttentionSettings, Settings
 from softmax_lab.tasks.task import Params
 from softmax_lab.variants import Registry
@@ -51,12 +51,11 @@ def build_model(
     """The classifier and its initialiser, checked against the strings that it will read."""
     model, dtype = MODELS.bind(settings.model)(), jnp.dtype(settings.dtype)
     if isinstance(model, Architecture):
-        architecture = dataclasses.replace(model, dtype=dtype, **attention_variants(settings))  # type: ignore[arg-type]
         require(
             model.positions != "learnt" or max(lengths) < model.max_positions,
             f"Strings of length {max(lengths)} need model.max_positions={max(lengths) + 1}.",
         )
-        encoder = Encoder(architecture, len(alphabet))
+        encoder = Encoder(configured(model, settings), len(alphabet))
         return encoder, lambda key: _with_identical_layers(_draw(encoder, key, 1))
 
     require(

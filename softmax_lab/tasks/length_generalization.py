@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Integer, PRNGKeyArray
 
-from softmax_lab import attention
 from softmax_lab.errors import require
 from softmax_lab.formal.classifiers import MAX_LENGTH
+from softmax_lab.models.architecture import Architecture
 from softmax_lab.tasks.settings import Settings, require_at_least
 from softmax_lab.tasks.task import Evaluation, History, Params
 
@@ -47,12 +47,10 @@ class LengthSettings(Settings):
         )
 
 
-def attention_variants(settings: Settings) -> dict[str, str]:
-    """The filled-in call strings of `attention.*`."""
-    return {
-        "scaling": attention.SCALINGS.fill(settings.attention.scaling),
-        "normalizer": attention.NORMALIZERS.fill(settings.attention.normalizer),
-    }
+def configured(architecture: Architecture, settings: Settings) -> Architecture:
+    """The architecture with the settings' `attention.*` and `dtype`."""
+    attention = dataclasses.asdict(settings.attention)
+    return dataclasses.replace(architecture, dtype=jnp.dtype(settings.dtype), **attention)
 
 
 def curve_lengths(settings: LengthSettings) -> list[int]:

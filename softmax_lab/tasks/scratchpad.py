@@ -64,12 +64,7 @@ class ScratchpadSettings(shared.LengthSettings):
 
 def build(settings: ScratchpadSettings, history: History) -> Task:
     """Cross-entropy on the scratchpad in training, and greedy decoding in evaluation."""
-    variants = shared.attention_variants(settings)
-    architecture = dataclasses.replace(
-        MODELS.bind(settings.model)(),
-        dtype=jnp.dtype(settings.dtype),
-        **variants,  # type: ignore[arg-type]
-    )
+    architecture = shared.configured(MODELS.bind(settings.model)(), settings)
     writer, kind, width = Writer(architecture), settings.position_ids, settings.train_length
     needed = scratchpad.ids_needed(kind, max(width, settings.test_length))
     require(
@@ -122,8 +117,7 @@ def build(settings: ScratchpadSettings, history: History) -> Task:
         tokens_per_step=settings.replicas * settings.batch_size * (width + 1),
         replicas=settings.replicas,
         steps_per_call=10,
-        variants={"model": MODELS.fill(settings.model)}
-        | {f"attention.{key}": text for key, text in variants.items()},
+        variants={"model": MODELS.fill(settings.model)} | settings.attention.variants(),
         facts={"vocab_size": scratchpad.ODD + 1},
     )
 

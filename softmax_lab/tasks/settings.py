@@ -3,6 +3,7 @@
 import dataclasses
 from typing import ClassVar, Literal
 
+from softmax_lab.attention import NORMALIZERS, SCALINGS
 from softmax_lab.errors import require
 
 
@@ -12,6 +13,13 @@ class AttentionSettings:
 
     scaling: str = "sqrt_d"
     normalizer: str = "softmax"
+
+    def variants(self) -> dict[str, str]:
+        """The filled-in call strings, by config key."""
+        return {
+            "attention.scaling": SCALINGS.fill(self.scaling),
+            "attention.normalizer": NORMALIZERS.fill(self.normalizer),
+        }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -87,13 +87,27 @@ def test_an_imported_file_runs_once_and_its_error_names_the_line(tmp_path, capsy
     assert "broken.py, line 2: ModuleNotFoundError" in capsys.readouterr().err
 
 
-def test_help_loads_no_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "softmax_lab", "--help"]
-    answer = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert all(name in answer.stdout for name in COMMANDS)
+@pytest.mark.parametrize(("argument", "words"), [("--help", COMMANDS), ("list", ["sampled("])])
+def test_help_and_list_load_no_jax_and_work_in_any_locale(argument, words):
+    command = [sys.executable, "-X", "importtime", "-m", "softmax_lab", argument]
+    env = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    answer = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    assert all(word in answer.stdout for word in words)
     imported = {line.rpartition("|")[2].strip() for line in answer.stderr.splitlines()}
     assert "absl.app" in imported
     assert not imported & {"jax", "matplotlib"}
+
+
+def test_the_stored_listing_is_that_of_the_registries(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from softmax_lab import formal\nformal.register_language('mine', lambda bits: bits[0])"
+    )
+    stored, live = (
+        subprocess.check_output([*PROGRAM, "list", *flags], text=True)
+        for flags in ([], [f"--import={tmp_path}/mine.py"])
+    )
+    assert "\n  mine\n" in live
+    assert stored == live.replace("\n  mine\n", "\n"), "Run `make listing`."
 
 
 def test_sigterm_saves_and_exits_with_its_own_code_and_no_noise(tmp_path):

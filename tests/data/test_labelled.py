@@ -41,8 +41,13 @@ def test_one_file_is_split_without_losing_or_repeating_a_line(tmp_path):
         (CLEAN.replace("1", "1 "), "a.txt", "utf-8"),
         (gzip.compress(CLEAN.encode()), "a.txt.gz", "utf-8"),
         (CLEAN.encode("utf-16"), "a.txt", "utf-16"),
+        ("string;Label\n" + CLEAN.replace("\t", ";"), "a.csv", "utf-8"),
+        ('"x","label"\n' + "".join(f'"{s}","{label}"\n' for s, label in ROWS), "a.csv", "utf-8"),
+        (CLEAN.replace("\t", ",").replace("\n", ",,\n") + ",,,\n", "a.csv", "utf-8"),
+        (CLEAN.replace("\n", ".0\n"), "a.tsv", "utf-8"),
+        (CLEAN.replace("\n\t", "\n"), "a.txt", "utf-8"),
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content, name, encoding):
     saved = load(write(tmp_path, content, name), encoding=encoding)
@@ -66,14 +71,18 @@ def test_a_folder_gives_its_own_splits_in_any_alphabet(tmp_path):
     [
         ("1\f1 0\n\n012 1\n", "line 3: '2' is not among .* data.alphabet"),
         ("0110\n", "line 1: cannot read"),
-        ("string,label\n", "line 1: cannot read"),
+        ("string,class\n", "line 1: cannot read .* header"),
+        ("01,1\nstring,label\n", "line 2: cannot read"),
+        ("01\t1\n1\t\n", "line 2: cannot read"),
+        ("01,0.5\n", "line 1: cannot read"),
+        ("0,0110,0\n", "line 1: ',' is not among"),
         ("01 2\n", "line 1: cannot read"),
         ("0" * 51 + " 1", "over 50 symbols"),
         ("\n\n", "is empty"),
         ("01 1\n", "at least 10"),
         (CLEAN.encode("utf-16"), r"strings\.txt .* data\.encoding"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_mistake_is_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from softmax_lab import attention, optim
+from softmax_lab import optim
 from softmax_lab.errors import require
 from softmax_lab.heads.base import Head
 from softmax_lab.models import BODIES
@@ -91,8 +91,7 @@ def fill_variants(settings: LanguageModelSettings) -> dict[str, str]:
         "input_layer": INPUT_LAYERS.fill(settings.input_layer),
     }
     if "attention" in _context_names(settings.model):
-        variants["attention.scaling"] = attention.SCALINGS.fill(settings.attention.scaling)
-        variants["attention.normalizer"] = attention.NORMALIZERS.fill(settings.attention.normalizer)
+        variants |= settings.attention.variants()
     return variants
 
 

@@ -1,6 +1,5 @@
 """From settings to the `Task` that the training loop runs."""
 
-import math
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from softmax_lab.data import sources
 from softmax_lab.data.corpus import Corpus
 from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
+from softmax_lab.tasks import stored_head
 from softmax_lab.tasks.language_model import saved_runs, warm_start, windows
 from softmax_lab.tasks.language_model.inference import LanguageModel
 from softmax_lab.tasks.language_model.network import Network, assemble, fill_variants, make_body
@@ -61,8 +61,7 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         return _evaluate(model, corpus, settings.seed, final)
 
     key = jax.random.key(settings.seed)
-    shapes = jax.tree.leaves(jax.eval_shape(network.init, key))
-    assets, tables = saved_runs.contents(vocabulary, network.head)
+    assets, tables = stored_head.contents(network.head)
     if sources.is_synthetic(settings.data.source):
         variants["data.source"] = sources.SYNTHETIC.fill(settings.data.source)
     return Task(
@@ -78,13 +77,8 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         table_shards=settings.table_shards,
         row_sharded=row_sharded,
         variants=variants | {"head": network.head.spec},
-        facts={
-            "vocab_size": len(vocabulary),
-            "data_checksum": corpus.checksum(),
-            "parameters": sum(math.prod(leaf.shape) for leaf in shapes),
-            "perplexity_is_upper_bound": not network.head.normalized,
-        },
-        assets=assets,
+        facts=stored_head.facts(network) | {"data_checksum": corpus.checksum()},
+        assets={"vocabulary": vocabulary.to_json()} | assets,
         tables=tables,
     )
 

@@ -13,7 +13,7 @@ from softmax_lab.data.parallel import Pair, Sentence, to_sentence
 from softmax_lab.data.tokenizers import END
 from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
-from softmax_lab.heads.base import from_state
+from softmax_lab.tasks import stored_head
 from softmax_lab.tasks.task import Params, SavedRun, for_host
 from softmax_lab.tasks.translation import packing
 from softmax_lab.tasks.translation.network import Network, assemble, make_body
@@ -45,8 +45,7 @@ def read_run(saved: SavedRun) -> tuple[Vocabularies, Network]:
         *(Vocabulary.from_json(saved.assets[f"{side}_vocabulary"]) for side in Pair._fields)
     )
     body = make_body(cast(TranslationSettings, saved.settings))
-    head = from_state(saved.assets["head"], saved.tables.get("head", {}))
-    return words, assemble(body, len(words.source), head)
+    return words, assemble(body, len(words.source), stored_head.read(saved))
 
 
 class Translator:

@@ -1,7 +1,6 @@
 """From settings to the `Task` that the training loop runs."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -9,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from softmax_lab import attention, heads
+from softmax_lab import heads
 from softmax_lab.data import parallel
 from softmax_lab.errors import require
-from softmax_lab.heads.base import to_state
 from softmax_lab.models.encoder_decoder import MODELS
+from softmax_lab.tasks import stored_head
 from softmax_lab.tasks.task import Evaluation, History, Params, SavedRun, Task
 from softmax_lab.tasks.translation import inference, packing
 from softmax_lab.tasks.translation.inference import Translator, Vocabularies
@@ -37,10 +36,11 @@ def build(settings: TranslationSettings, history: History) -> Task:
             network, inherited = _inherit(history.open_run(settings.init_from), words, network)
     rows = packing.pack(words.encode(corpus.train))
     count, size = len(rows.target), settings.batch_size
+    steps_per_epoch = -(-count // size)
     order = np.random.default_rng(settings.seed).permutation(count)
 
     def batch(constants: Any, key: PRNGKeyArray, step: Array) -> packing.Rows:
-        own = (step % -(-count // size) * size + jnp.arange(size)) % count
+        own = (step % steps_per_epoch * size + jnp.arange(size)) % count
         return jax.tree.map(lambda leaf: leaf[own], constants["rows"])
 
     def loss_and_grad(constants: Any, params: Params, carry: Any, *rest: Any) -> Any:
@@ -49,7 +49,7 @@ def build(settings: TranslationSettings, history: History) -> Task:
     def evaluate(params: Params, final: bool) -> Evaluation:
         return _evaluate(Translator(settings, words, network, params), corpus, final)
 
-    layout, tables = to_state(network.head)
+    assets, tables = stored_head.contents(network.head)
     vocabularies = {f"{side}_vocabulary": own.to_json() for side, own in words._asdict().items()}
     return Task(
         init=network.init,
@@ -62,20 +62,17 @@ def build(settings: TranslationSettings, history: History) -> Task:
         variants={
             "model": MODELS.fill(settings.model),
             "head": network.head.spec,
-            "attention.scaling": attention.SCALINGS.fill(settings.attention.scaling),
-            "attention.normalizer": attention.NORMALIZERS.fill(settings.attention.normalizer),
+            **settings.attention.variants(),
         },
         facts={
-            "vocab_size": len(words.target),
+            **stored_head.facts(network),
             "data_checksum": corpus.checksum(),
-            "parameters": sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(_shapes(network))),
-            "perplexity_is_upper_bound": not network.head.normalized,
             "train_pairs": len(corpus.train),
             "train_pairs_left_out": corpus.left_out,
-            "steps_per_epoch": -(-count // size),
+            "steps_per_epoch": steps_per_epoch,
         },
-        assets=vocabularies | {"head": layout},
-        tables={"head": tables},
+        assets=vocabularies | assets,
+        tables=tables,
     )
 
 
