@@ -128,7 +128,8 @@ class Head(_Pytree):
         """The log-probability of every word, `[..., V]`."""
         rows, shape = self._rows(hidden)
         scores = streaming.collect(self.sweeps(params, rows))
-        return from_rows(scores if self.factorized else jax.nn.log_softmax(scores), shape)
+        normalize = streaming.at_most_zero if self.factorized else jax.nn.log_softmax
+        return from_rows(normalize(scores), shape)
 
     @compiled
     def score(self, params: Params, hidden: Any, ids: Any) -> Array:
@@ -189,9 +190,8 @@ class Head(_Pytree):
     ) -> Float[Array, " tokens"]:
         """The work of `log_prob`. Any finite value will do where the target is -1."""
         logits = self.scores(params, hidden, jnp.maximum(targets, 0)[:, None])[:, 0]
-        values = logits - streaming.log_normalizer(self.sweeps(params, hidden), len(hidden))
-        # The two terms are rounded apart, which could leave a certain word just above 0.
-        return values - jax.lax.stop_gradient(jnp.maximum(values, 0))
+        log_z = streaming.log_normalizer(self.sweeps(params, hidden), len(hidden))
+        return streaming.at_most_zero(logits - log_z)
 
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Float[Array, ""]:
         """The work of `loss`."""

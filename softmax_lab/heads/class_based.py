@@ -16,7 +16,7 @@ from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.classes import assign
 from softmax_lab.heads.counts import inverse, unigram
 from softmax_lab.heads.full import block_scores, block_sweep, init_table, log_table
-from softmax_lab.heads.streaming import Sweep, chunk_starts, rows_of
+from softmax_lab.heads.streaming import Sweep, at_most_zero, chunk_starts, rows_of
 from softmax_lab.heads.tokens import Tokens
 
 
@@ -114,9 +114,7 @@ class ClassBased(Head):
 
         def scores(start: Any, count: int) -> Array:
             classes = rows_of(self.row_classes, start, count)
-            # Rounding may differ between the two passes, and leave a lone word just above 0.
-            within = logits.scores(start, count) - log_z[:, classes]
-            return within - jax.lax.stop_gradient(jnp.maximum(within, 0)) + log_p[:, classes]
+            return at_most_zero(logits.scores(start, count) - log_z[:, classes]) + log_p[:, classes]
 
         return [Sweep(self.vocab_size, scores, self.ids)]
 

@@ -38,6 +38,11 @@ def rows_of(table: Array, start: Any, count: int) -> Array:
     return lax.dynamic_slice_in_dim(table, start, count, allow_negative_indices=False)
 
 
+def at_most_zero(log_probs: Array) -> Array:
+    """A logit and its log Z are rounded apart, which could leave a certain word just above 0."""
+    return log_probs - lax.stop_gradient(jnp.maximum(log_probs, 0))
+
+
 def collect(sweeps: Sequence[Sweep]) -> Float[Array, "tokens words"]:
     """All scores, in the order of the ids."""
     scores = jnp.concatenate([sweep.scores(0, sweep.size) for sweep in sweeps], axis=1)
@@ -82,7 +87,8 @@ def top_k(
     if kept > k:
         best, winners = lax.top_k(jnp.where(jax.vmap(_isin)(ids, exclude), -jnp.inf, best), k)
         ids = jnp.take_along_axis(ids, winners, axis=1)
-    return best - log_z[:, None] if normalize else best, jnp.where(best == -jnp.inf, -1, ids)
+    log_probs = at_most_zero(best - log_z[:, None] if normalize else best)
+    return log_probs, jnp.where(best == -jnp.inf, -1, ids)
 
 
 def sample(

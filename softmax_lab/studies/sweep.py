@@ -7,7 +7,8 @@ from pathlib import Path
 
 from softmax_lab.errors import InputError, require
 from softmax_lab.studies.points import Point
-from softmax_lab.training.devices import explaining_memory, split_devices
+from softmax_lab.training.devices import split_devices
+from softmax_lab.training.memory import explaining_memory
 from softmax_lab.training.plan import earlier_run, make_plan
 from softmax_lab.training.run_folder import RunFolder
 

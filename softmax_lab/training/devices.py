@@ -7,7 +7,6 @@ tables also "vocab". One device has no mesh.
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -110,19 +109,3 @@ def split_batch(batch: Any) -> Any:
 def is_writer() -> bool:
     """Whether this is the one host that writes logs and messages."""
     return jax.process_index() == 0
-
-
-@contextlib.contextmanager
-def explaining_memory(settings: Settings) -> Iterator[None]:
-    """Turns running out of memory into advice."""
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
-        cause = str(error).partition("\n")[0]
-        full = "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower()
-        if not (full or isinstance(error, MemoryError)):
-            raise
-        raise InputError(
-            f"The run does not fit in memory ({cause[:200]}). Lower "
-            f"{', '.join(settings.memory_keys)} or the sizes in model={settings.model}."
-        ) from error

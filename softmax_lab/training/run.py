@@ -11,8 +11,9 @@ from softmax_lab import tasks
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.task import History
 from softmax_lab.training import saved_run
-from softmax_lab.training.devices import explaining_memory, is_writer
+from softmax_lab.training.devices import is_writer
 from softmax_lab.training.loop import Loop
+from softmax_lab.training.memory import explaining_memory, require_room
 from softmax_lab.training.metrics import split_replicas
 from softmax_lab.training.plan import Plan, make_plan
 from softmax_lab.training.recorder import Recorder
@@ -60,6 +61,7 @@ def evaluate(workdir: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _launch(plan: Plan) -> dict[str, Any]:
+    require_room(plan.shapes)
     inputs = jax.device_put(plan.trainer.inputs(), plan.placement.sharding())
     state = jax.block_until_ready(_first_state(plan, inputs))
     step = plan.step.lower().compile()

@@ -4,11 +4,13 @@ import resource
 import shutil
 import signal
 
+import jax.numpy as jnp
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from softmax_lab.errors import InputError
 from softmax_lab.training import checkpoints, recorder
+from softmax_lab.training.loop import Loop
 from softmax_lab.training.run_folder import locked
 from tests.toy_task import record, train
 
@@ -130,7 +132,15 @@ def test_a_second_process_is_refused(finished):
         train(finished, steps=20)
 
 
-def test_running_out_of_memory_names_the_keys_and_frees_the_workdir(tmp_path):
-    with pytest.raises(InputError, match=r"does not fit in memory.*batch_size.*model=table"):
+def test_a_state_that_cannot_fit_names_the_keys_and_frees_the_workdir(tmp_path):
+    with pytest.raises(
+        InputError, match=r"does not fit in memory .its state takes.*batch_size.*model=table"
+    ):
         train(tmp_path / "run", data__rows=2**20, model__width=2**26)  # 256 TiB
     assert not (tmp_path / "run").exists()
+
+
+def test_running_out_of_memory_in_a_step_names_the_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr(Loop, "_observe", lambda *_: jnp.zeros(2**48).block_until_ready())
+    with pytest.raises(InputError, match=r"(?i)does not fit in memory.*out of memory.*batch_size"):
+        train(tmp_path / "run")
