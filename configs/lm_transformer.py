@@ -1,7 +1,9 @@
 """A small causal transformer on the State of the Union addresses; any head, any attention scaling.
 
-softmax-lab train --config=lm_transformer --workdir=runs/transformer
-softmax-lab train --config=lm_transformer --workdir=runs/ssmax --config.attention.scaling=ssmax
+    softmax-lab train --config=lm_transformer --workdir=runs/transformer
+    softmax-lab train --config=lm_transformer --workdir=runs/ssmax --config.attention.scaling=ssmax
+
+A few minutes on 2 cores. docs/results.md compares the scalings on a shorter run of it.
 """
 
 from ml_collections import ConfigDict

@@ -4,7 +4,8 @@
 
 Run nothing else meanwhile. The rate is constant, so every point of a curve is a fair place to
 stop. A head first takes a few steps with frequent evaluations, which also measures its speed, and
-is then resumed for as many steps as fill the time.
+is then resumed for as many steps as fill the time. The rate is the best of 0.005, 0.01 and 0.02 on
+the validation split, for `sampled` and `adaptive` over as few steps as `full` has time for.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from softmax_lab.training.metrics import read_rows
 
 SECONDS = 300
 CORPUS = recording.RUNS / "gcide"
-FIRST_STEPS = {"full": 50, "adaptive": 400, "class_based": 400, "tree": 400, "sampled": 400}
+FIRST_STEPS = {"full": 100, "adaptive": 600, "class_based": 600, "tree": 1200, "sampled": 600}
 VALID_PARAGRAPHS, TEST_PARAGRAPHS = 400, 400
 
 
@@ -36,7 +37,7 @@ def get_config() -> ConfigDict:
     config.batch_size = 32
     config.context = 32
     config.optimizer = "lazy_adam"
-    config.learning_rate = 0.005
+    config.learning_rate = 0.01
     config.clip_norm = 1.0
     config.checkpoint_every = 10**6
     return config
@@ -70,7 +71,7 @@ def train(head: str) -> dict[str, Any]:
         return next((row["seconds"] for row in rows if row["step"] == first), None)
 
     if seconds_of_first() is None:
-        go_to(first, max(50, first // 5))
+        go_to(first, first // (4 if head == "full" else 6))
     steps = round(first * SECONDS / seconds_of_first())
     go_to(steps, steps // 4 + 1)
     summary = json.loads((folder / "summary.json").read_text())
@@ -94,6 +95,13 @@ def seconds_to(goal: float, found: dict[str, Any]) -> float:
     return float(np.exp(np.interp(np.log(goal), y[around], x[around])))
 
 
+def verdict(found: dict[str, Any], full: dict[str, Any]) -> str:
+    at = seconds_to(full["valid"][-1], found)
+    if found is full:
+        return ""
+    return f"in {at:.0f} s, {full['seconds'][-1] / at:.1f}× sooner" if at < np.inf else "never"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("dictionary", type=Path)
@@ -101,10 +109,9 @@ def main() -> None:
     results = {head: train(head) for head in FIRST_STEPS}
     recording.report("equal_time")
     recording.save_results("equal_time", results)
-    goal, full_seconds = results["full"]["valid"][-1], results["full"]["seconds"][-1]
     recording.publish_table(
         "equal_time",
-        ["Head", "Tokens a second", "Seconds", "Valid", "Test", "Reaches `full`'s result"],
+        ["Head", "Tokens a second", "Seconds", "Valid", "Test", "Reaches `full`'s valid"],
         [
             [
                 f"`{head}`",
@@ -112,8 +119,7 @@ def main() -> None:
                 f"{found['seconds'][-1]:.0f}",
                 f"{found['valid'][-1]:.1f}",
                 f"{found['test']:.1f}",
-                f"in {(at := seconds_to(goal, found)):.0f} s, {full_seconds / at:.1f}× sooner"
-                * (head != "full"),
+                verdict(found, results["full"]),
             ]
             for head, found in results.items()
         ],
@@ -123,7 +129,7 @@ def main() -> None:
     figure.set_size_inches(7, 3.8)
     for head, found in results.items():
         panel.plot(found["seconds"], found["valid"], "o-", markersize=4, label=head)
-    panel.axhline(goal, color="C0", linestyle=":")
+    panel.axhline(results["full"]["valid"][-1], color="C0", linestyle=":")
     panel.set(xscale="log", xlabel="seconds of training", ylabel="validation perplexity")
     panel.set_title(f"An LSTM on a dictionary of {results['full']['vocab_size']:,} words")
     panel.xaxis.set_major_formatter("{x:g}")

@@ -1,6 +1,6 @@
 """FIRST trained at lengths 10 to 300 and tested at 1000, with and without ln n, for 20 seeds.
 
-python experiments/first_lengths.py                  # about 20 minutes on one core
+python experiments/first_lengths.py                  # about 80 minutes on one core
 python experiments/first_lengths.py --steps=100000   # the paper's steps at every length
 """
 
@@ -10,7 +10,7 @@ import numpy as np
 import recording
 
 SCALINGS = ("sqrt_d", "log_n")
-STEPS = {10: 20_000, 30: 15_000, 100: 15_000, 300: 8000}
+STEPS = {10: 100_000, 30: 100_000, 100: 100_000, 300: 40_000}
 REPLICATION = {
     10: ("0.513 (0.40)", "0.976 (0.51)"),
     30: ("0.733 (0.39)", "1.000 (1.00)"),
@@ -51,7 +51,16 @@ def main() -> None:
         for n in REPLICATION
         for scaling in SCALINGS
     }
-    recording.save_results("first_lengths", {f"{n} {s}": found for (n, s), found in runs.items()})
+    defaults = {
+        scaling: recording.train(
+            f"first_default_{scaling}", "first", {"attention.scaling": scaling}
+        )
+        for scaling in SCALINGS
+    }
+    defaults = {scaling: found["replicas"]["test/accuracy"] for scaling, found in defaults.items()}
+    results = {f"{n} {s}": found for (n, s), found in runs.items()}
+    recording.save_results("first_lengths", results | {"the config's defaults": defaults})
+    recording.publish_table("first_defaults", list(defaults), [list(map(cell, defaults.values()))])
     recording.publish_table(
         "first_lengths",
         ["Train length", "Steps", *SCALINGS, "Replication, standard", "Replication, ln n"],

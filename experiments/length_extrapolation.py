@@ -19,6 +19,8 @@ from softmax_lab.training.saved_run import open_run
 CONTEXT = 32
 CONTEXTS = [CONTEXT * factor for factor in (1, 2, 4, 8)]
 SCALINGS = ["sqrt_d", "log_n", f"entropy_invariant(base={CONTEXT})", "ssmax", "cosine"]
+POSITIONS = ["rotary", "none"]
+"""Without positions, a longer context changes only n: it holds no distance that is new."""
 
 
 def get_config() -> ConfigDict:
@@ -27,7 +29,7 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> dict[str, Any]:
-    return {"attention.scaling": SCALINGS}
+    return {"model.positions": POSITIONS, "attention.scaling": SCALINGS}
 
 
 def perplexities(run: Run, scaling: str | None = None) -> dict[int, float]:
@@ -41,29 +43,42 @@ def perplexities(run: Run, scaling: str | None = None) -> dict[int, float]:
     return {context: model.surprise(tokens, context).perplexity() for context in CONTEXTS}
 
 
+def compare(runs: list[Run]) -> dict[str, dict[int, float]]:
+    by_scaling = {recording.config(run)["attention"]["scaling"]: run for run in runs}
+    results = {scaling: perplexities(by_scaling[scaling]) for scaling in SCALINGS}
+    # Within the training context this is sqrt_d, so it needs no run of its own.
+    clipped = f"clipped_log_n(train_length={CONTEXT})"
+    return results | {clipped: perplexities(by_scaling["sqrt_d"], clipped)}
+
+
 def main() -> None:
     recording.sweep("length_extrapolation", __file__, *sys.argv[1:])
     runs = recording.report("length_extrapolation")
-    runs = {recording.config(run)["attention"]["scaling"]: run for run in runs}
-    results = {scaling: perplexities(runs[scaling]) for scaling in SCALINGS}
-    # Within the training context this is sqrt_d, so it needs no run of its own.
-    clipped = f"clipped_log_n(train_length={CONTEXT})"
-    results[clipped] = perplexities(runs["sqrt_d"], clipped)
+    results = {
+        kind: compare([run for run in runs if run.columns["model.positions"] == kind])
+        for kind in POSITIONS
+    }
     recording.save_results("length_extrapolation", results)
     recording.publish_table(
         "length_extrapolation",
-        ["Test perplexity at context", *CONTEXTS],
-        [[f"`{s}`", *(f"{p:.1f}" for p in found.values())] for s, found in results.items()],
+        ["Positions", "Scaling", *(f"Context {context}" for context in CONTEXTS)],
+        [
+            [f"`{kind}`", f"`{scaling}`", *(f"{p:.1f}" for p in found.values())]
+            for kind, curves in results.items()
+            for scaling, found in curves.items()
+        ],
     )
 
-    figure, (panel,) = recording.panels(1, 1)
-    figure.set_size_inches(7, 3.6)
-    for scaling, found in results.items():
-        panel.plot(CONTEXTS, list(found.values()), "o-", label=scaling)
-    panel.set(xscale="log", xlabel=f"context (trained at {CONTEXT})", ylabel="test perplexity")
-    panel.set_xticks(CONTEXTS, map(str, CONTEXTS))
-    panel.minorticks_off()
-    panel.legend(fontsize=8)
+    figure, axes = recording.panels(1, len(POSITIONS))
+    figure.set_size_inches(9, 3.6)
+    for panel, (kind, curves) in zip(axes, results.items(), strict=True):
+        for scaling, found in curves.items():
+            panel.plot(CONTEXTS, list(found.values()), "o-", label=scaling)
+        panel.set(xscale="log", xlabel=f"context (trained at {CONTEXT})", title=f"positions={kind}")
+        panel.set_xticks(CONTEXTS, map(str, CONTEXTS))
+        panel.minorticks_off()
+    axes[0].set_ylabel("test perplexity")
+    axes[0].legend(fontsize=8)
     recording.save_figure("length_extrapolation", figure)
 
 

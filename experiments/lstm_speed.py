@@ -34,7 +34,7 @@ from softmax_lab.training.saved_run import open_run
 from softmax_lab.training.step import Trainer
 
 RESULTS = Path(__file__).parent / "results" / "lstm_speed.json"
-ROUNDS, STEPS_PER_ROUND, WARM_UP_STEPS = 7, 6, 3
+ROUNDS, STEPS_PER_ROUND, WARM_UP_STEPS = 25, 6, 3
 
 Steps = Callable[[int], float]
 """Takes that many more steps, and returns the last one's loss."""
@@ -143,11 +143,13 @@ def time_step(source: str) -> dict[str, Any]:
         times[name].append(1000 * (time.perf_counter() - start) / STEPS_PER_ROUND)
     medians = {name: round(statistics.median(values), 2) for name, values in times.items()}
     best = min((name for name in medians if name != "softmax_lab"), key=medians.__getitem__)
+    ratios = np.divide(times[best], times["softmax_lab"])
     return {
         "tokens_per_step": task.tokens_per_step,
         "milliseconds": medians,
         "best_peer": best,
         "speed_up": round(medians[best] / medians["softmax_lab"], 2),
+        "quartiles_of_rounds": np.quantile(ratios, [0.25, 0.75]).round(2).tolist(),
         "torch": torch.__version__,
     }
 

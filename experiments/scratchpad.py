@@ -36,7 +36,7 @@ def main() -> None:
     }
     runs = {"full recipe": run("longer", same_weights | {"test_length": 1000}) | default}
     for label, overrides in ABLATIONS.items():
-        runs[label] = run(label, overrides | {"test_strings": 50, "replicas": 1})
+        runs[label] = run(label, overrides)
     recording.save_results("scratchpad", runs)
     recording.publish_table(
         "scratchpad",
