@@ -18,7 +18,7 @@ _HELD_OUT_PARTS = 10  # A single file gives one part to valid and one to test.
 _HEADER = re.compile(r'.*[\s,;]"?label"?[\s,;]*', re.IGNORECASE)
 _EMPTY = re.compile(r'[\s,;"]*')
 # A lone label is that of the empty string. With a separator after it, it could as well be a string.
-_ROW = re.compile(r'(?:(.*)([\s,;])|(?=. *$))"?([01])(?:\.0+)?"?[\s,;]*')
+_ROW = re.compile(r'(?:(.*)([\s,;])|(?=. *$))"?([01])(?:\.0+)?"?(?:\s|\2)*+')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

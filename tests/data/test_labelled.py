@@ -75,6 +75,7 @@ def test_a_folder_gives_its_own_splits_in_any_alphabet(tmp_path):
         ("01,1\nstring,label\n", "line 2: cannot read"),
         ("01\t1\n1\t\n", "line 2: cannot read"),
         ("01,0.5\n", "line 1: cannot read"),
+        ("0 1 1,\n", "line 1: cannot read"),
         ("0,0110,0\n", "line 1: ',' is not among"),
         ("01 2\n", "line 1: cannot read"),
         ("0" * 51 + " 1", "over 50 symbols"),
@@ -82,7 +83,7 @@ def test_a_folder_gives_its_own_splits_in_any_alphabet(tmp_path):
         ("01 1\n", "at least 10"),
         (CLEAN.encode("utf-16"), r"strings\.txt .* data\.encoding"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_mistake_is_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
