@@ -41,6 +41,7 @@ def test_an_unknown_encoding_names_the_key(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("name", "content"),
     [("a.gz", gzip.compress(b"a\n" * 99)[:-9]), ("a.bz2", b"plain"), ("a.xz", b"plain text file")],
+    ids=["gz", "bz2", "xz"],  # gzip's bytes hold the time, and workers must agree on the ids.
 )
 def test_a_damaged_archive_is_named(tmp_path, name, content):
     with pytest.raises(InputError, match=f"Cannot read .*{name}"):
