@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from softmax_lab.errors import InputError, require
@@ -43,7 +43,7 @@ class Placement:
     def sharding(self, *axes: str) -> Sharding:
         """Splits an array's leading dimensions over these axes, and copies it over the others."""
         if self.mesh is None:
-            return SingleDeviceSharding(jax.devices()[0])
+            return make_single_device_sharding(jax.devices()[0])
         return NamedSharding(self.mesh, P(*axes))
 
     def state_shardings(self, state: Any) -> Any:
