@@ -6,6 +6,7 @@ Run nothing else meanwhile. The rate is constant, so every point of a curve is a
 stop. A head first takes a few steps with frequent evaluations, which also measures its speed, and
 is then resumed for as many steps as fill the time. The rate is the best of 0.005, 0.01 and 0.02 on
 the validation split, for `sampled` and `adaptive` over as few steps as `full` has time for.
+A control then tries `full` itself at each rate.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from softmax_lab.training.metrics import read_rows
 SECONDS = 300
 CORPUS = recording.RUNS / "gcide"
 FIRST_STEPS = {"full": 100, "adaptive": 600, "class_based": 600, "tree": 1200, "sampled": 600}
+RATES = (0.005, 0.01, 0.02)
 VALID_PARAGRAPHS, TEST_PARAGRAPHS = 400, 400
 
 
@@ -102,6 +104,22 @@ def verdict(found: dict[str, Any], full: dict[str, Any]) -> str:
     return f"in {at:.0f} s, {full['seconds'][-1] / at:.1f}× sooner" if at < np.inf else "never"
 
 
+def check_rates(steps: int) -> None:
+    """Whether another rate would have made `full` harder to beat."""
+    flags = "--config.head=full", f"--config.steps={steps}", f"--config.eval_every={steps}"
+    recording.sweep("equal_time_rates", __file__, f"--grid=learning_rate={RATES}", *flags)
+    valid = {
+        recording.config(run)["learning_rate"]: run.summary["metrics"]["valid/perplexity"]
+        for run in recording.report("equal_time_rates")
+    }
+    recording.save_results("equal_time_rates", {"steps": steps, "valid": valid})
+    recording.publish_table(
+        "equal_time_rates",
+        ["Learning rate", *map(str, RATES)],
+        [[f"`full`'s valid after {steps} steps", *(f"{valid[rate]:.1f}" for rate in RATES)]],
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("dictionary", type=Path)
@@ -135,6 +153,9 @@ def main() -> None:
     panel.xaxis.set_major_formatter("{x:g}")
     panel.legend()
     recording.save_figure("equal_time", figure)
+
+    full = json.loads((recording.RUNS / "equal_time" / "head=full" / "summary.json").read_text())
+    check_rates(full["step"])
 
 
 if __name__ == "__main__":
