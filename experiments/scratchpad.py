@@ -8,9 +8,8 @@ import math
 import numpy as np
 import recording
 
-GAIN = 2
 ABLATIONS = {
-    "without ln n": {"attention.scaling": f"cosine(gain={GAIN * math.log(30):.0f})"},
+    "without ln n": {"attention.scaling": f"cosine(gain={math.log(30):.1f})"},
     "without cosine": {"attention.scaling": "log_n"},
     "without either": {"attention.scaling": "sqrt_d"},
     "consecutive ids": {"position_ids": "consecutive"},
@@ -18,6 +17,7 @@ ABLATIONS = {
 }
 """Without ln n, the gain is what a query with 30 keys had."""
 SHOWN = (20, 100, 200, 1000)
+MORE_IDS = {"model.max_positions": 4096, "test_length": 4000, "test_strings": 20}
 
 
 def run(label: str, overrides: dict) -> dict[int, list[float]]:
@@ -25,6 +25,10 @@ def run(label: str, overrides: dict) -> dict[int, list[float]]:
     name = "scratchpad_" + label.replace(" ", "_")
     curves = recording.train(name, "parity_scratchpad", overrides)["curves"]
     return {int(n): seeds for n, seeds in curves["test/accuracy_by_length"].items()}
+
+
+def cell(seeds: list[float]) -> str:
+    return ", ".join(f"{seed:.2f}" for seed in seeds)
 
 
 def main() -> None:
@@ -41,10 +45,7 @@ def main() -> None:
     recording.publish_table(
         "scratchpad",
         ["", *(f"{n} bits" for n in SHOWN)],
-        [
-            [label, *(", ".join(f"{seed:.2f}" for seed in curve.get(n, [])) for n in SHOWN)]
-            for label, curve in runs.items()
-        ],
+        [[label, *(cell(curve.get(n, [])) for n in SHOWN)] for label, curve in runs.items()],
     )
 
     figure, axes = recording.panels(2, 3, sharex=True, sharey=True)
@@ -56,6 +57,14 @@ def main() -> None:
     figure.supxlabel("bits (trained on 1 to 20); a line for each seed", fontsize=10)
     figure.supylabel("whole scratchpads right", fontsize=10)
     recording.save_figure("scratchpad", figure)
+
+    far = run("more ids", MORE_IDS)
+    recording.save_results("scratchpad_more_ids", far)
+    recording.publish_table(
+        "scratchpad_more_ids",
+        ["Bits", *(f"{n:,}" for n in sorted(far) if n >= 300)],
+        [["Right", *(cell(far[n]) for n in sorted(far) if n >= 300)]],
+    )
 
 
 if __name__ == "__main__":

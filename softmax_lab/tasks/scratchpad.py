@@ -48,7 +48,7 @@ class ScratchpadSettings(shared.LengthSettings):
     model: str = "transformer"
     position_ids: PositionIds = "random"
     attention: AttentionSettings = dataclasses.field(
-        default_factory=lambda: AttentionSettings(scaling="cosine(gain=2, log_n=True)")
+        default_factory=lambda: AttentionSettings(scaling="cosine(gain=1, log_n=True)")
     )
     train_length: int = 20
     test_length: int = 200
