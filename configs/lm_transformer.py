@@ -3,7 +3,8 @@
     softmax-lab train --config=lm_transformer --workdir=runs/transformer
     softmax-lab train --config=lm_transformer --workdir=runs/ssmax --config.attention.scaling=ssmax
 
-A few minutes on 2 cores. docs/results.md compares the scalings on a shorter run of it.
+Under four minutes on one core. Expect a test perplexity near 130, where word counts alone give 650.
+docs/results.md compares the scalings on a shorter run of it.
 """
 
 from ml_collections import ConfigDict
