@@ -7,6 +7,7 @@ import dataclasses
 import sys
 from typing import Any
 
+import numpy as np
 import recording
 from ml_collections import ConfigDict
 
@@ -19,6 +20,7 @@ from softmax_lab.training.saved_run import open_run
 CONTEXT = 32
 CONTEXTS = [CONTEXT * factor for factor in (1, 2, 4, 8)]
 SCALINGS = ["sqrt_d", "log_n", f"entropy_invariant(base={CONTEXT})", "ssmax", "cosine"]
+SEEDS = [0, 1, 2]
 POSITIONS = ["rotary", "none"]
 """Without positions, a longer context changes only n: it holds no distance that is new."""
 
@@ -29,7 +31,7 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> dict[str, Any]:
-    return {"model.positions": POSITIONS, "attention.scaling": SCALINGS}
+    return {"seed": SEEDS, "model.positions": POSITIONS, "attention.scaling": SCALINGS}
 
 
 def perplexities(run: Run, scaling: str | None = None) -> dict[int, float]:
@@ -43,12 +45,25 @@ def perplexities(run: Run, scaling: str | None = None) -> dict[int, float]:
     return {context: model.surprise(tokens, context).perplexity() for context in CONTEXTS}
 
 
-def compare(runs: list[Run]) -> dict[str, dict[int, float]]:
-    by_scaling = {recording.config(run)["attention"]["scaling"]: run for run in runs}
-    results = {scaling: perplexities(by_scaling[scaling]) for scaling in SCALINGS}
+def compare(runs: list[Run]) -> dict[str, dict[int, list[float]]]:
+    """For each scaling and context, each seed's perplexity."""
+
+    def seeds(trained_with: str, scored_with: str | None = None) -> dict[int, list[float]]:
+        found = {
+            config["seed"]: perplexities(run, scored_with)
+            for run in runs
+            if (config := recording.config(run))["attention"]["scaling"] == trained_with
+        }
+        return {context: [found[seed][context] for seed in SEEDS] for context in CONTEXTS}
+
+    results = {scaling: seeds(scaling) for scaling in SCALINGS}
     # Within the training context this is sqrt_d, so it needs no run of its own.
     clipped = f"clipped_log_n(train_length={CONTEXT})"
-    return results | {clipped: perplexities(by_scaling["sqrt_d"], clipped)}
+    return results | {clipped: seeds("sqrt_d", clipped)}
+
+
+def cell(seeds: list[float]) -> str:
+    return ", ".join(f"{perplexity:.1f}" for perplexity in seeds)
 
 
 def main() -> None:
@@ -63,7 +78,7 @@ def main() -> None:
         "length_extrapolation",
         ["Positions", "Scaling", *(f"Context {context}" for context in CONTEXTS)],
         [
-            [f"`{kind}`", f"`{scaling}`", *(f"{p:.1f}" for p in found.values())]
+            [f"`{kind}`", f"`{scaling}`", *map(cell, found.values())]
             for kind, curves in results.items()
             for scaling, found in curves.items()
         ],
@@ -73,11 +88,13 @@ def main() -> None:
     figure.set_size_inches(9, 3.6)
     for panel, (kind, curves) in zip(axes, results.items(), strict=True):
         for scaling, found in curves.items():
-            panel.plot(CONTEXTS, list(found.values()), "o-", label=scaling)
+            values = np.array(list(found.values()))
+            panel.plot(CONTEXTS, values.mean(1), "o-", label=scaling)
+            panel.fill_between(CONTEXTS, values.min(1), values.max(1), alpha=0.12)
         panel.set(xscale="log", xlabel=f"context (trained at {CONTEXT})", title=f"positions={kind}")
         panel.set_xticks(CONTEXTS, map(str, CONTEXTS))
         panel.minorticks_off()
-    axes[0].set_ylabel("test perplexity")
+    axes[0].set_ylabel("test perplexity: mean and range of seeds")
     axes[0].legend(fontsize=8)
     recording.save_figure("length_extrapolation", figure)
 
