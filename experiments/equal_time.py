@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("dictionary", type=Path)
     write_corpus(parser.parse_args().dictionary)
     results = {head: train(head) for head in FIRST_STEPS}
-    recording.report("equal_time")
+    runs = {recording.config(run)["head"]: run for run in recording.report("equal_time")}
     recording.save_results("equal_time", results)
     recording.publish_table(
         "equal_time",
@@ -154,8 +154,7 @@ def main() -> None:
     panel.legend()
     recording.save_figure("equal_time", figure)
 
-    full = json.loads((recording.RUNS / "equal_time" / "head=full" / "summary.json").read_text())
-    check_rates(full["step"])
+    check_rates(runs["full"].summary["step"])
 
 
 if __name__ == "__main__":

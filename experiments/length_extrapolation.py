@@ -62,10 +62,6 @@ def compare(runs: list[Run]) -> dict[str, dict[int, list[float]]]:
     return results | {clipped: seeds("sqrt_d", clipped)}
 
 
-def cell(seeds: list[float]) -> str:
-    return ", ".join(f"{perplexity:.1f}" for perplexity in seeds)
-
-
 def main() -> None:
     recording.sweep("length_extrapolation", __file__, *sys.argv[1:])
     runs = recording.report("length_extrapolation")
@@ -78,7 +74,7 @@ def main() -> None:
         "length_extrapolation",
         ["Positions", "Scaling", *(f"Context {context}" for context in CONTEXTS)],
         [
-            [f"`{kind}`", f"`{scaling}`", *map(cell, found.values())]
+            [f"`{kind}`", f"`{scaling}`", *(recording.listed(p, ".1f") for p in found.values())]
             for kind, curves in results.items()
             for scaling, found in curves.items()
         ],

@@ -76,7 +76,7 @@ def main() -> None:
     recording.publish_table(
         "weight_noise",
         ["Noise on every weight", *noisy],
-        [["Accuracy, 3 seeds", *(", ".join(f"{a:.2f}" for a in row) for row in noisy.values())]],
+        [["Accuracy, 3 seeds", *map(recording.listed, noisy.values())]],
     )
     rows = []
     for label, found in learnt.items():

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,11 @@ def panels(rows: int, columns: int, **sharing: Any) -> tuple[Figure, list[Any]]:
 def save_figure(name: str, figure: Figure) -> None:
     """Writes docs/figures/NAME.png."""
     figure.savefig(ROOT / "docs" / "figures" / f"{name}.png", dpi=100)
+
+
+def listed(numbers: Iterable[float], spec: str = ".2f") -> str:
+    """Several numbers, such as one for each seed, as one cell of a table."""
+    return ", ".join(format(number, spec) for number in numbers)
 
 
 def publish_table(name: str, header: list[str], rows: list[list[Any]]) -> None:

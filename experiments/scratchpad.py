@@ -27,10 +27,6 @@ def run(label: str, overrides: dict) -> dict[int, list[float]]:
     return {int(n): seeds for n, seeds in curves["test/accuracy_by_length"].items()}
 
 
-def cell(seeds: list[float]) -> str:
-    return ", ".join(f"{seed:.2f}" for seed in seeds)
-
-
 def main() -> None:
     default = run("default", {})
     same_weights = {
@@ -45,7 +41,10 @@ def main() -> None:
     recording.publish_table(
         "scratchpad",
         ["", *(f"{n} bits" for n in SHOWN)],
-        [[label, *(cell(curve.get(n, [])) for n in SHOWN)] for label, curve in runs.items()],
+        [
+            [label, *(recording.listed(curve.get(n, [])) for n in SHOWN)]
+            for label, curve in runs.items()
+        ],
     )
 
     figure, axes = recording.panels(2, 3, sharex=True, sharey=True)
@@ -63,7 +62,7 @@ def main() -> None:
     recording.publish_table(
         "scratchpad_more_ids",
         ["Bits", *(f"{n:,}" for n in sorted(far) if n >= 300)],
-        [["Right", *(cell(far[n]) for n in sorted(far) if n >= 300)]],
+        [["Right", *(recording.listed(far[n]) for n in sorted(far) if n >= 300)]],
     )
 
 

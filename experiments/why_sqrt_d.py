@@ -89,8 +89,8 @@ def main() -> None:
         rows.append(
             [
                 f"`{scaling}`",
-                ", ".join(f"{norm:.2g}" for norm in norms),
-                ", ".join(f"{accuracy:.2f}" for accuracy in run["accuracy"]),
+                recording.listed(norms, ".2g"),
+                recording.listed(run["accuracy"]),
                 f"{np.mean(run['bits']):.2g}",
             ]
         )
