@@ -212,15 +212,9 @@ class Head(_Pytree):
                 most 1: one number, or one for each row.
         """
         temperature = options.check_sampling_temperature(temperature)
-        return self._sample(
-            params,
-            hidden,
-            key,
-            temperature,
-            options.check_top_p(top_p),
-            k=options.check_top_k(top_k, self.vocab_size),
-            kinds=prediction.kinds_of(temperature),
-        )
+        top_p, k = options.check_top_p(top_p), options.check_top_k(top_k, self.vocab_size)
+        kinds = prediction.kinds_of(self, temperature, k, top_p)
+        return self._sample(params, hidden, key, temperature, top_p, k=k, kinds=kinds)
 
     @compiled
     def target_rank(

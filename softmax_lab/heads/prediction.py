@@ -55,11 +55,16 @@ class Kind(enum.Enum):
     OTHER = enum.auto()
 
 
-def kinds_of(temperature: Any) -> frozenset[Kind]:
-    """The kinds of temperature that may occur, so that no other way need be compiled."""
-    if not isinstance(temperature, np.ndarray) or not temperature.size:
+def kinds_of(head: Any, temperature: Any, k: int | None, top_p: Any) -> frozenset[Kind]:
+    """The kinds of temperature that may occur, so that no other way need be compiled.
+
+    The kinds that have no shortcut come together, so that one program serves them all.
+    """
+    if k is not None or not isinstance(temperature, np.ndarray) or not temperature.size:
         return frozenset(Kind)
-    return frozenset(kind for kind, rows in _by_kind(temperature).items() if rows.any())
+    found = frozenset(kind for kind, rows in _by_kind(temperature).items() if rows.any())
+    alike = frozenset(Kind) - _kinds_with_a_shortcut(head, top_p)
+    return found | alike if found & alike else found
 
 
 def top_k(head: Any, params: Any, hidden: Hidden, k: int, exclusion: Exclusion) -> selection.Best:
@@ -93,12 +98,12 @@ def sample(
 
     if k is not None:
         return among_best(k)
-    shortcuts = head._prediction_shortcuts()
+    shortcuts = {
+        Kind.ZERO: functools.partial(among_best, 1),
+        Kind.ONE: functools.partial(_descend, head, params, hidden, key),
+    }
     ways: dict[Kind, Callable[[], Array]] = dict.fromkeys(Kind, over_all_words)
-    if shortcuts.search is not None:
-        ways[Kind.ZERO] = functools.partial(among_best, 1)
-    if shortcuts.descend is not None and top_p is None:
-        ways[Kind.ONE] = functools.partial(_descend, head, params, hidden, key)
+    ways |= {kind: shortcuts[kind] for kind in _kinds_with_a_shortcut(head, top_p)}
 
     rows_by_way: dict[Callable[[], Array], Array] = {}
     for kind, rows in _by_kind(temperature).items():
@@ -218,6 +223,13 @@ def _nucleus_sample(
 def _by_kind(temperature: Any) -> dict[Kind, Any]:
     is_zero, is_one = temperature <= 0, temperature == 1
     return {Kind.ZERO: is_zero, Kind.ONE: is_one, Kind.OTHER: ~(is_zero | is_one)}
+
+
+def _kinds_with_a_shortcut(head: Any, top_p: Any) -> set[Kind]:
+    """A search finds the greedy word, and a descent draws from the distribution as it is."""
+    shortcuts = head._prediction_shortcuts()
+    ways = {Kind.ZERO: shortcuts.search, Kind.ONE: shortcuts.descend if top_p is None else None}
+    return {kind for kind, way in ways.items() if way is not None}
 
 
 def _where_needed(rows: Array, compute: Callable[[], Any], otherwise: Any) -> Any:

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import special, stats
 
 from softmax_lab import heads
+from softmax_lab.heads import prediction
 from softmax_lab.heads.kernels import class_search, tree_search
 from tests.heads import cases
 from tests.heads.cases import KEY, SIZE, TOKENS, assert_close, case_of
@@ -178,3 +179,18 @@ def test_a_shared_exclude_list_is_not_copied_for_each_query():
 
     memory = jax.jit(both).lower(*shapes).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * 100_000 / 10
+
+
+@pytest.mark.parametrize(("name", "programs"), [("full", 1), ("adaptive", 2), ("tree", 3)])
+def test_temperatures_that_are_sampled_in_one_way_share_a_program(name, programs, monkeypatch):
+    traces = []
+
+    def traced(head, params, hidden, *_):
+        traces.append(head)
+        return jnp.zeros(len(hidden), int)
+
+    monkeypatch.setattr(prediction, "sample", traced)
+    head, _, params, hidden, *_ = case_of(name)
+    for temperature in (0, 0.5, 1, 2):
+        head.sample(params, hidden[:13], KEY, temperature)  # No other test samples 13 rows.
+    assert len(traces) == programs
