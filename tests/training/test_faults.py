@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import resource
 import shutil
@@ -139,4 +140,5 @@ def test_a_failed_save_prints_no_traceback_for_its_pending_writes(tmp_path, monk
     with files_of_at_most(1500), pytest.raises(OSError, match="File too large"):
         checkpoints.save_checkpoint(tmp_path, 1, 0.0, parts)
     checkpoints.save_checkpoint(tmp_path / "elsewhere", 1, 0.0, parts)  # By then they have ended.
+    gc.collect()
     assert not printed
