@@ -8,6 +8,7 @@ import gc
 import os
 import tempfile
 
+import pytest
 from jaxtyping import install_import_hook
 
 from tests import compiler
@@ -29,7 +30,29 @@ install_import_hook(
 )
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Puts the tests that share the heads' programs first, where they stay with one worker.
+
+    The cache spares a second worker the compiling, but not the tracing.
+    """
+    items.sort(key=lambda item: "small_tiles" not in item.fixturenames)
+
+
 def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Walks each object only once, and blames a leak's warning on the test that leaked."""
+    if nextitem and nextitem.path.parent != item.path.parent:
+        import jax
+
+        # Folders share few programs, and each lowering that is kept slows down all later ones.
+        jax.clear_caches()
+        gc.unfreeze()
+    gc.collect()
     gc.freeze()
 
 

@@ -12,7 +12,6 @@ from softmax_lab import attention
 from softmax_lab.attention import strips, threshold
 from softmax_lab.attention.kernels import blocks, cudnn, cudnn_mesh
 from softmax_lab.errors import InputError
-from tests import compiler
 from tests.attention import oracles
 
 LENGTH = 19
@@ -254,7 +253,7 @@ def test_memory_grows_with_the_length_not_its_square(normalizer, window):
     length = 20_000
     x = jax.ShapeDtypeStruct((1, length, 1, 8), jnp.float32)
     lowered = jax.jit(jax.grad(loss)).lower(x, np.zeros((1, length), np.int32))
-    memory = lowered.compile(compiler.AS_USERS_DO).memory_analysis().temp_size_in_bytes
+    memory = lowered.compile().memory_analysis().temp_size_in_bytes
     assert memory < length * (1000 if window else 4000)  # A byte for each pair would be 20,000.
 
 

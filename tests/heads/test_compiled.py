@@ -12,7 +12,6 @@ import pytest
 
 from softmax_lab import heads, optim
 from softmax_lab.studies.head_timing import train_step
-from tests import compiler
 from tests.heads import cases
 from tests.heads.cases import KEY
 
@@ -33,12 +32,7 @@ def batch(tokens, dim):
 
 
 def temporary(function, *arguments):
-    return (
-        function.lower(*arguments)
-        .compile(compiler.AS_USERS_DO)
-        .memory_analysis()
-        .temp_size_in_bytes
-    )
+    return function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
 def step_arguments(spec, size, tokens, dim):

@@ -9,11 +9,11 @@ import pytest
 from scipy import optimize, special
 
 from softmax_lab import heads, optim
+from tests import compiler
 from tests.heads import cases
 from tests.heads.cases import one_platform  # noqa: F401
 
 
-@jax.jit
 def fit(head, vectors, rate, batches):
     optimizer = optim.lazy_adam(
         lambda step: rate * optax.cosine_decay_schedule(1, len(batches[0]))(step)
@@ -30,15 +30,14 @@ def fit(head, vectors, rate, batches):
     return head.log_softmax(*jax.lax.scan(step, (start, optimizer.init(start)), batches)[0][0])
 
 
-def train(head, truth, steps, rate, *, batch=64):
+def train(head, truth, steps, rate, *, batch=64, compiler_options=None):
     """Fits the head and one hidden vector for each context to draws from `truth[context]`."""
     rng = np.random.default_rng(0)
     contexts = rng.integers(len(truth), size=(steps, batch))
     targets = (rng.random((steps, batch, 1)) > truth.cumsum(axis=1)[contexts]).sum(axis=2)
     vectors = np.float32(rng.normal(size=(len(truth), head.dim)))
-    return np.asarray(
-        fit(head, vectors, rate, (contexts, targets, jax.random.split(cases.KEY, steps)))
-    )
+    batches = contexts, targets, jax.random.split(cases.KEY, steps)
+    return np.asarray(jax.jit(fit, compiler_options=compiler_options)(head, vectors, rate, batches))
 
 
 def divergence(truth, log_p):
@@ -63,7 +62,8 @@ def test_blackout_overrates_a_dominant_word_as_much_as_its_formula_says():
     truth = np.array([[0.4, 0.2, 0.2, 0.1, 0.1]])
     others = 1 - np.eye(5)
     best = optimize.minimize(lambda z: truth[0] @ (np.log(others @ np.exp(z)) - z), np.zeros(5))
-    learnt = train(heads.make("blackout", counts=truth[0], dim=2), truth, 1000, 0.05)
+    head = heads.make("blackout", counts=truth[0], dim=2)
+    learnt = train(head, truth, 1000, 0.05, compiler_options=compiler.FOR_LONG_RUNS)
     np.testing.assert_allclose(np.exp(learnt[0]), special.softmax(best.x), atol=0.03)
     assert np.exp(learnt[0, 0]) > 0.5
 
