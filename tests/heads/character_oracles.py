@@ -1,4 +1,6 @@
-"""The two character heads, word by word in float64. They read only parameters and spellings."""
+"""The two character heads in float64. They read only parameters and spellings."""
+
+import functools
 
 import numpy as np
 
@@ -13,8 +15,8 @@ def dense(layer, x):
     return x @ np.float64(layer["kernel"]) + np.float64(layer["bias"])
 
 
-def cnn_vector(params, spelling):
-    """Kim et al.'s word vector, for one padded row of symbols."""
+def cnn_features(params, spelling):
+    """Each filter's largest response, for one padded row of symbols."""
     symbols = [BEGIN, *spelling] + [PAD] * (5 - len(spelling))
     embedded = np.float64(params["symbols"])[symbols]
     features = []
@@ -23,7 +25,12 @@ def cnn_vector(params, spelling):
             [embedded[i : i + width].ravel() for i in range(len(symbols) - width + 1)]
         )
         features.append(np.tanh(dense(params[f"width_{width}"], windows)).max(axis=0))
-    x = np.concatenate(features)
+    return np.concatenate(features)
+
+
+def cnn_vectors(params, spellings):
+    """Kim et al.'s word vectors."""
+    x = np.stack([cnn_features(params, spelling) for spelling in spellings])
     t = sigmoid(dense(params["gate"], x) - 2)
     highway = t * np.maximum(dense(params["transform"], x), 0) + (1 - t) * x
     return highway @ np.float64(params["projection"])
@@ -31,7 +38,7 @@ def cnn_vector(params, spelling):
 
 def cnn_table(head, params):
     """`CNN(spelling of w) + M c_w` for every word."""
-    table = np.stack([cnn_vector(params["cnn"], row) for row in np.asarray(head.spellings)])
+    table = cnn_vectors(params["cnn"], np.asarray(head.spellings))
     if "correction" in params:
         table += np.float64(params["correction"]) @ np.float64(params["correction_map"])
     return table
@@ -40,16 +47,24 @@ def cnn_table(head, params):
 def char_lstm_log_softmax(words, params, hidden, closed):
     """Spells every word to its end, for words short enough not to be cut."""
     spellings = [(*word.encode(), END) for word in words]
-    result = np.zeros((len(hidden), len(words)))
-    for index, spelling in enumerate(spellings):
-        c, h = np.split(dense(params["start"], np.float64(hidden)), 2, axis=1)
-        for place, (previous, symbol) in enumerate(zip((BEGIN, *spelling), spelling, strict=False)):
-            x = np.tile(np.float64(params["symbols"][previous]), (len(hidden), 1))
-            i, f, g, o = np.split(dense(params["gates"], np.hstack([x, h])), 4, axis=1)
-            c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
-            h = sigmoid(o) * np.tanh(c)
-            logits = dense(params["output"], h)
-            allowed = {other[place] for other in spellings if other[:place] == spelling[:place]}
-            rivals = logits[:, sorted(allowed)] if closed else logits
-            result[:, index] += logits[:, symbol] - np.logaddexp.reduce(rivals, axis=1)
-    return result
+
+    @functools.cache
+    def after(prefix):
+        """The state once BEGIN and the prefix are read, and the next symbol's log-probabilities."""
+        if prefix:
+            c, h, _ = after(prefix[:-1])
+        else:
+            c, h = np.split(dense(params["start"], np.float64(hidden)), 2, axis=1)
+        x = np.tile(np.float64(params["symbols"][(BEGIN, *prefix)[-1]]), (len(hidden), 1))
+        i, f, g, o = np.split(dense(params["gates"], np.hstack([x, h])), 4, axis=1)
+        c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+        h = sigmoid(o) * np.tanh(c)
+        logits, place = dense(params["output"], h), len(prefix)
+        allowed = {other[place] for other in spellings if other[:place] == prefix}
+        rivals = logits[:, sorted(allowed)] if closed else logits
+        return c, h, logits - np.logaddexp.reduce(rivals, axis=1, keepdims=True)
+
+    def log_prob(spelling):
+        return sum(after(spelling[:place])[2][:, symbol] for place, symbol in enumerate(spelling))
+
+    return np.stack([log_prob(spelling) for spelling in spellings], axis=1)

@@ -150,7 +150,7 @@ class Oracle:
         for label in np.flatnonzero(possible):
             own = classes == label
             words[:, own] = top[:, [label]] + log_softmax(words[:, own])
-        return words[:, np.argsort(self.head.ids)]
+        return words[:, np.argsort(np.asarray(self.head.ids))]
 
     def tree(self, params, hidden):
         logits = hidden @ params["nodes"].T + params["bias"]

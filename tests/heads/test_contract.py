@@ -14,9 +14,15 @@ from tests.heads.cases import KEY, SIZE, TOKENS, assert_close, assert_gradient, 
 from tests.heads.small_tiles import small_tiles  # noqa: F401
 
 
-@pytest.fixture(params=cases.SPECS, ids=cases.BUILT_IN)
-def case(request):
-    return cases.case(request.param)
+@pytest.fixture(scope="module", params=cases.SPECS, ids=cases.BUILT_IN)
+def spec(request):
+    """Its scope keeps a head's tests together, and so with the worker that has traced the head."""
+    return request.param
+
+
+@pytest.fixture
+def case(spec):
+    return cases.case(spec)
 
 
 def test_loss_and_its_gradients_match_the_oracle(case):
@@ -106,9 +112,8 @@ def test_a_masked_position_changes_nothing(case, target):
 def test_an_all_masked_batch_gives_zeros(case):
     head, _, params, hidden, targets, weights = case
     for batch in [(np.full_like(targets, -1), weights), (targets, 0 * weights)]:
-        assert not any(
-            np.any(x) for x in jax.tree.leaves(loss_and_grads(head, params, hidden, *batch))
-        )
+        results = jax.device_get(loss_and_grads(head, params, hidden, *batch))
+        assert not any(map(np.any, jax.tree.leaves(results)))
 
 
 def test_a_target_past_the_vocabulary_gives_nan(case):
@@ -179,25 +184,27 @@ def test_bfloat16_gives_a_float32_loss_and_close_gradients(case):
     assert_close((loss, jax.jit(optim.to_dense)(grads)), (expected, expected_grads[:2]), 2e-2)
 
 
+def predictions(head, params, hidden, targets, ids):
+    return (
+        head.log_prob(params, hidden, targets),
+        head.log_softmax(params, hidden),
+        head.score(params, hidden, ids),
+    )
+
+
 def test_vmap_equals_a_loop(case):
+    """The heads that predict alike share a program, since their arrays are its arguments."""
     head, _, params, hidden, targets, weights = case
     others = -hidden, np.roll(targets, 1) // 3, weights[::-1]
-    batches = jax.tree.map(lambda *both: np.stack(both), (hidden, targets, weights), others)
-
-    def everything(hidden, targets, weights):
-        ids = jnp.stack([targets, targets // 2], axis=1) % SIZE
-        return (
-            loss_and_grads(head, params, hidden, targets, weights),
-            head.log_prob(params, hidden, targets),
-            head.log_softmax(params, hidden),
-            head.score(params, hidden, ids),
-        )
-
-    second = jax.tree.map(lambda x: np.asarray(x)[1], jax.jit(jax.vmap(everything))(*batches))
-    assert_close(second[0], loss_and_grads(head, params, *others))
-    assert_close(second[1], head.log_prob(params, *others[:2]))
-    assert_close(second[2], head.log_softmax(params, others[0]))
-    assert_close(second[3], head.score(params, others[0], np.c_[others[1], others[1] // 2] % SIZE))
+    ids = np.random.default_rng(0).integers(SIZE, size=(2, TOKENS, 4))
+    for function, first, second in [
+        (loss_and_grads, (hidden, targets, weights), others),
+        (predictions, (hidden, targets, ids[0]), (*others[:2], ids[1])),
+    ]:
+        batches = map(np.stack, zip(first, second, strict=True))
+        mapped = jax.jit(jax.vmap(function, (None, None, 0, 0, 0)))(head, params, *batches)
+        looped = jax.device_get([function(head, params, *batch) for batch in (first, second)])
+        assert_close(mapped, jax.tree.map(lambda *both: np.stack(both), *looped))
 
 
 def test_a_batch_on_two_devices_gives_what_one_device_does(case):

@@ -308,8 +308,7 @@ def test_tables_of_different_sizes_need_a_vocab_size():
     assert_close(*(m.linear_kl(*arrays, vocab_size=WORDS) for m in (heads, exact_cases)))
 
 
-@pytest.mark.parametrize("limits", [tiling.CPU, tiling.ACCELERATOR], ids=BACK_ENDS)
-def test_the_real_tiles_give_the_same_numbers(limits):
+def test_the_real_tiles_give_the_same_numbers():
     """At a size where the table is several chunks, and the masked tokens are worth skipping."""
     rng, tokens, words = np.random.default_rng(0), 2300, 60_001
     hidden, table, bias = (
@@ -317,12 +316,16 @@ def test_the_real_tiles_give_the_same_numbers(limits):
     )
     targets = np.where(rng.random(tokens) < 0.28, rng.integers(words, size=tokens), -1)
     targets[:2], ones = (0, words - 1), np.ones(tokens, "f")
-    with small_tiles.tiles(limits._replace(worth_skipping=2**30, narrow=0)):
-        loss, grads = loss_and_grads(hidden, table, bias, np.int32(targets), ones)
-    live = targets >= 0
-    z = np.float64(hidden[live]) @ table.T + bias
-    log_z = special.logsumexp(z, axis=1, keepdims=True)
-    at_targets, by_logits = (np.arange(len(z)), targets[live]), np.exp(z - log_z) / len(z)
-    by_logits[at_targets] -= 1 / len(z)
-    expected = np.mean(log_z[:, 0] - z[at_targets]), by_logits @ table, by_logits.T @ hidden[live]
-    assert relative_errors((loss, np.asarray(grads[0])[live], grads[1]), expected).max() < 1e-5
+    live, wide_table = np.flatnonzero(targets >= 0), np.float64(table)
+    total, by_hidden, by_table = 0, np.zeros(hidden.shape), np.zeros(table.shape)
+    for token in live:
+        by_logits = special.softmax(wide_table @ hidden[token] + bias)
+        total -= np.log(by_logits[targets[token]])
+        by_logits[targets[token]] -= 1
+        by_hidden[token] = by_logits @ wide_table
+        by_table += np.outer(by_logits, hidden[token])
+    expected = [x / len(live) for x in (total, by_hidden, by_table)]
+    for limits in (tiling.CPU, tiling.ACCELERATOR):
+        with small_tiles.tiles(limits._replace(worth_skipping=2**30, narrow=0)):
+            loss, grads = loss_and_grads(hidden, table, bias, np.int32(targets), ones)
+        assert relative_errors((loss, *grads[:2]), expected).max() < 1e-5, limits

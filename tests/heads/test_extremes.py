@@ -157,7 +157,7 @@ def test_the_character_heads_keep_a_confident_tokens_bfloat16_gradient(name):
         params = params | {"output": jax.tree.map(lambda x: 300 * x, params["output"])}
     hidden = float32(rounded(np.tile(20 * hidden[0], (TOKENS, 1))))
     targets = np.full(TOKENS, oracle.log_softmax(params, hidden[:1]).argmax(), np.int32)
-    loss, exact = loss_and_grads(head, params, hidden, targets, ONES)
+    loss, exact = jax.device_get(loss_and_grads(head, params, hidden, targets, ONES))
     ours = to_dense(head.value_and_sparse_grad(params, bfloat16(hidden), targets, ONES, KEY))[1]
     assert loss < 0.05
     for found, expected in zip(*map(jax.tree.leaves, (ours, exact[:2])), strict=True):

@@ -105,8 +105,9 @@ def test_with_many_samples_the_loss_nears_the_exact_one_also_on_the_likeliest_wo
 
 
 def test_infrequent_normalization_takes_each_token_equally_often_and_a_steady_number():
-    live, keys = jnp.arange(50) % 5 > 0, jax.random.split(KEY, 2000)
-    chosen = np.asarray(jax.vmap(lambda key: self_normalized.fraction_of(live, 0.1, key))(keys))
+    live, keys = np.arange(50) % 5 > 0, jax.random.split(KEY, 2000)
+    choose = jax.jit(jax.vmap(self_normalized.fraction_of, (None, None, 0)), static_argnums=1)
+    chosen = np.asarray(choose(live, 0.1, keys))
     assert set(chosen.sum(axis=1)) == {4}
     np.testing.assert_allclose(chosen.mean(axis=0), 0.1 * live, atol=0.03)
 
@@ -215,14 +216,14 @@ def test_label_smoothing_is_optaxs():
         )
 
     loss, grads = loss_and_grads(head, params, hidden, targets, weights)
-    assert_close((loss, grads[:2]), jax.value_and_grad(peer, (0, 1))(params, hidden))
+    assert_close((loss, grads[:2]), jax.jit(jax.value_and_grad(peer, (0, 1)))(params, hidden))
 
 
 def test_adaptive_starts_as_the_unigram_model_along_one_direction():
     counts = np.random.default_rng(0).permutation(np.arange(1.0, SIZE + 1) ** 2)
     head = heads.make("adaptive(cutoffs=(5, 17), div_value=2)", counts=counts, dim=DIM)
-    found = head.log_softmax(head.init(KEY), np.full(DIM, DIM**-0.5, np.float32))
-    ranked = np.asarray(found)[np.argsort(-counts)]
+    found = head.log_softmax(jax.jit(head.init)(KEY), np.full((TOKENS, DIM), DIM**-0.5, "f"))
+    ranked = np.asarray(found)[0, np.argsort(-counts)]
     expected = np.log(np.sort(counts)[::-1] / counts.sum())
     assert_close(ranked[:5], expected[:5], 1e-2)
     assert_close(special.logsumexp(ranked[5:17]), special.logsumexp(expected[5:17]), 1e-2)

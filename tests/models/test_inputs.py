@@ -6,7 +6,7 @@ import pytest
 
 from softmax_lab import optim
 from softmax_lab.models.inputs import INPUT_LAYERS
-from tests.heads.character_oracles import cnn_vector
+from tests.heads.character_oracles import cnn_vectors
 
 WORDS = ["a", "bé", "红", "dd"]
 IDS = np.array([[2, 0, 2], [1, 2, 0]])
@@ -47,7 +47,7 @@ def test_the_character_layer_and_its_gradient_match_the_oracle():
     layer, params, vectors, grads = embed("char_cnn")
 
     def oracle(params):
-        return np.stack([cnn_vector(params, row) for row in np.asarray(layer.spellings)])[IDS]
+        return cnn_vectors(params, np.asarray(layer.spellings))[IDS]
 
     np.testing.assert_allclose(vectors, oracle(params), atol=1e-5)
     rng = np.random.default_rng(1)

@@ -9,6 +9,8 @@ from softmax_lab.optim import rowwise
 
 SIZE, WIDTH = 11, 3
 
+embedding_grad, apply_updates = jax.jit(optim.embedding_grad), jax.jit(optim.apply_updates)
+
 
 @pytest.fixture(params=["at once", "in chunks"])
 def either_form(request, monkeypatch):
@@ -22,8 +24,8 @@ def draw(rng, count=7):
     rows, other = rng.normal(size=(count, WIDTH)), rng.normal(size=4)
     table = np.zeros((SIZE, WIDTH))
     np.add.at(table, ids[ids >= 0], rows[ids >= 0])
-    sparse = {"table": optim.embedding_grad(table, ids, rows), "other": jnp.asarray(other)}
-    return sparse, {"table": jnp.asarray(table), "other": jnp.asarray(other)}
+    dense = {"table": np.float32(table), "other": np.float32(other)}
+    return dense | {"table": embedding_grad(table, ids, rows)}, dense
 
 
 def start():
@@ -52,7 +54,7 @@ def test_sparse_steps_equal_optax_on_dense_gradients(make, either_form):
     for _ in range(4):
         sparse, dense = draw(rng)
         updates, state = update(sparse, state, params)
-        params = optim.apply_updates(params, updates)
+        params = apply_updates(params, updates)
         updates, their_state = theirs.update(dense, their_state)
         expected = optax.apply_updates(expected, updates)
     assert_close(params, expected)
@@ -72,7 +74,7 @@ def test_lazy_adam_is_adam_on_named_rows_and_leaves_the_others_bit_identical(eit
         expected[named] -= 0.1 * direction[named]
 
         updates, state = update(sparse, state, params)
-        params = optim.apply_updates(params, updates)
+        params = apply_updates(params, updates)
         np.testing.assert_array_equal(np.array(params["table"])[~named], before[~named])
     np.testing.assert_allclose(params["table"], expected, atol=2e-5)
 
@@ -82,11 +84,17 @@ def test_arithmetic_on_rows_equals_dense_arithmetic(count):
     rng = np.random.default_rng(count)
     (a, dense_a), (b, dense_b) = draw(rng, count), draw(rng)
     total = jax.tree.map(np.add, dense_a, dense_b)
-    assert isinstance(optim.add(a, b)["table"], optim.RowGrad)
-    for left, right in [(a, b), (a, dense_b), (dense_a, b)]:
-        assert_close(optim.to_dense(optim.add(left, right)), total)
-    assert_close(optim.to_dense(optim.scale(a, 0.5)), jax.tree.map(lambda x: x / 2, dense_a))
-    assert_close(optim.global_norm(a), np.sqrt(sum(np.sum(x**2) for x in dense_a.values())))
+
+    @jax.jit
+    def arithmetic(a, b, dense_a, dense_b):
+        sums = [optim.add(*pair) for pair in [(a, b), (a, dense_b), (dense_a, b)]]
+        assert isinstance(sums[0]["table"], optim.RowGrad)
+        return optim.to_dense(sums), optim.to_dense(optim.scale(a, 0.5)), optim.global_norm(a)
+
+    sums, half, norm = arithmetic(a, b, dense_a, dense_b)
+    assert_close(sums, [total] * 3)
+    assert_close(half, jax.tree.map(lambda x: x / 2, dense_a))
+    assert_close(norm, np.sqrt(sum(np.sum(x**2) for x in dense_a.values())))
 
 
 def test_repeated_bfloat16_rows_are_summed_in_float32():

@@ -131,9 +131,13 @@ def test_a_run_learns_to_translate_and_scores_the_same_from_its_folder(trained):
 
 
 def test_generate_translates_and_refuses_the_flags_of_sampling(trained, capsys):
-    command = ["generate", f"--workdir={trained[0] / 'run'}", "--prompt=three one"]
+    command = [
+        "generate",
+        f"--workdir={trained[0] / 'run'}",
+        "--prompt=three one\ntwo five one four",
+    ]
     assert execute(parse(command)) == 0
-    assert capsys.readouterr().out == "drei eins\n"
+    assert capsys.readouterr().out == "drei eins\nzwei fünf eins vier\n"
     assert execute(parse([*command, "--temperature=0.5"])) == 2
     assert "takes no --length, --temperature" in capsys.readouterr().err
 
