@@ -11,7 +11,7 @@ import tempfile
 import pytest
 from jaxtyping import install_import_hook
 
-from tests import compiler
+from tests import compiler, typechecker
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="softmax_lab_tests_")
 os.environ["SOFTMAX_LAB_CACHE"] = _SCRATCH.name
@@ -26,7 +26,8 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 gc.set_threshold(100_000, 20, 100)
 
 install_import_hook(
-    ["softmax_lab.heads", "softmax_lab.attention", "softmax_lab.optim"], "beartype.beartype"
+    ["softmax_lab.heads", "softmax_lab.attention", "softmax_lab.optim"],
+    f"{typechecker.__name__}.check",
 )
 
 
