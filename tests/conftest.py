@@ -46,9 +46,9 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """Walks each object only once, and blames a leak's warning on the test that leaked."""
+    """Collects each test's garbage, so that later collections need not walk what it has left."""
     if nextitem and nextitem.path.parent != item.path.parent:
-        import jax
+        import jax  # It reads the settings above as it is imported.
 
         # Folders share few programs, and each lowering that is kept slows down all later ones.
         jax.clear_caches()

@@ -1,5 +1,6 @@
 import functools
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -99,15 +100,15 @@ def test_bleu_is_the_geometric_mean_of_precisions_on_the_given_tokens():
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """A run that has learnt to translate numbers word by word."""
+def overrides(tmp_path_factory):
+    """A small model, and a corpus of numbers that translate word by word."""
     folder, rng = tmp_path_factory.mktemp("numbers"), np.random.default_rng(0)
     for split, count in [("train", 2000), ("valid", 20), ("test", 20)]:
         lines = [rng.choice(list(NUMBERS), n, replace=False) for n in rng.integers(2, 6, count)]
         for language, spell in [("en", str), ("de", NUMBERS.get)]:
             text = "".join(" ".join(map(spell, line)) + "\n" for line in lines)
             (folder / f"{split}.{language}").write_text(text, "utf-8")
-    overrides = {
+    return {
         "data.source": str(folder),
         "model": "transformer(width=32, layers=1, heads=2, dropout=0.0)",
         "steps": 150,
@@ -115,12 +116,17 @@ def trained(tmp_path_factory):
         "learning_rate": 0.01,
         "devices": 2,
     }
+
+
+@pytest.fixture(scope="module")
+def trained(overrides):
+    folder = Path(overrides["data.source"])
     summary = softmax_lab.train(softmax_lab.load_config("translation", overrides), folder / "run")
-    return folder, overrides, summary["metrics"]
+    return folder, summary["metrics"]
 
 
 def test_a_run_learns_to_translate_and_scores_the_same_from_its_folder(trained):
-    folder, _, metrics = trained
+    folder, metrics = trained
     text = (folder / "test.de").read_text("utf-8")
     assert metrics["test/tokens"] == len(text.split()) + text.count("\n")
     assert metrics["test/bleu"] > 90
@@ -142,21 +148,8 @@ def test_generate_translates_and_refuses_the_flags_of_sampling(trained, capsys):
     assert "takes no --length, --temperature" in capsys.readouterr().err
 
 
-def test_bench_is_told_the_target_sides_words(trained):
-    settings = read_settings(softmax_lab.load_config("translation", trained[1]))
-    _, tokens, dim, vocabulary = settings.head_workload()
-    assert (tokens, dim) == (4 * 64, 32)
-    assert set(vocabulary().words) == {"<unk>", "<eos>", *NUMBERS.values()}
-
-
-def test_a_batch_too_large_for_32_bits_is_refused(trained, tmp_path):
-    config = softmax_lab.load_config("translation", trained[1] | {"batch_size": 1e9})
-    with pytest.raises(ValueError, match=r"does not fit in memory.*batch_size"):
-        softmax_lab.train(config, tmp_path)
-
-
-def test_init_from_takes_the_weights_and_refuses_another_head(trained, tmp_path):
-    folder, overrides, metrics = trained
+def test_init_from_takes_the_weights_and_refuses_another_head(trained, overrides, tmp_path):
+    folder, metrics = trained
     overrides = overrides | {"init_from": str(folder / "run"), "steps": 1, "learning_rate": 0}
     with pytest.raises(ValueError, match="other parameters"):
         softmax_lab.train(
@@ -164,3 +157,16 @@ def test_init_from_takes_the_weights_and_refuses_another_head(trained, tmp_path)
         )
     summary = softmax_lab.train(softmax_lab.load_config("translation", overrides), tmp_path / "b")
     assert summary["metrics"]["test/perplexity"] == pytest.approx(metrics["test/perplexity"])
+
+
+def test_bench_is_told_the_target_sides_words(overrides):
+    settings = read_settings(softmax_lab.load_config("translation", overrides))
+    _, tokens, dim, vocabulary = settings.head_workload()
+    assert (tokens, dim) == (4 * 64, 32)
+    assert set(vocabulary().words) == {"<unk>", "<eos>", *NUMBERS.values()}
+
+
+def test_a_batch_too_large_for_32_bits_is_refused(overrides, tmp_path):
+    config = softmax_lab.load_config("translation", overrides | {"batch_size": 1e9})
+    with pytest.raises(ValueError, match=r"does not fit in memory.*batch_size"):
+        softmax_lab.train(config, tmp_path)
