@@ -3,7 +3,7 @@
 from softmax_lab.heads import streaming  # noqa: F401  (`heads.streaming.Sweep` is a released path.)
 from softmax_lab.heads.base import Head, static
 from softmax_lab.heads.candidates import candidate_cross_entropy
-from softmax_lab.heads.exact import linear_cross_entropy, linear_kl, token_stats
+from softmax_lab.heads.exact import linear_cross_entropy, linear_jsd, linear_kl, token_stats
 from softmax_lab.heads.kernels.streaming import WordScorer
 from softmax_lab.heads.registry import make, names, register
 from softmax_lab.heads.shortlisting import Shortlist, shortlist
@@ -16,6 +16,7 @@ __all__ = [
     "WordScorer",
     "candidate_cross_entropy",
     "linear_cross_entropy",
+    "linear_jsd",
     "linear_kl",
     "make",
     "names",

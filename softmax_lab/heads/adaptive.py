@@ -15,9 +15,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from softmax_lab.errors import require
+from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table
-from softmax_lab.heads.kernels import drawing, fused, routing, selection
+from softmax_lab.heads.kernels import drawing, routing, selection
 from softmax_lab.heads.kernels.blocks import Block, block_scorer, block_scores
 from softmax_lab.heads.kernels.precision import linear, precise
 from softmax_lab.heads.kernels.routing import take
@@ -37,12 +38,6 @@ class Cluster(NamedTuple):
     stop: int
     share: float
     """About what share of the tokens."""
-
-
-def log_prob(clusters: Sequence[Cluster], ranks: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
-    """`log p_0(w)` for a frequent word, and `log p_0(tail i) + log p_i(w)` for a word in tail i."""
-    first, *tails = fused.statistics(_softmaxes(clusters, rows_in(clusters, ranks)))
-    return first.log_prob + sum(tail.log_prob for tail in tails)  # The other tails give 0.
 
 
 def sample_ranks(clusters: Sequence[Cluster], key: PRNGKeyArray) -> Int[Array, " tokens"]:
@@ -164,10 +159,14 @@ class Adaptive(Head):
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
         clusters = self._clusters(params, tokens.hidden)
         rows = rows_in(clusters, take(self.ranks, tokens.targets, fill=-1))
-        return fused.total_loss(_softmaxes(clusters, rows), tokens.shares)
+        return fused.total_loss(_softmaxes(clusters, rows), tokens.shares, self._placement)
 
     def log_probs(self, params: Params, hidden: Hidden, targets: Array) -> Array:
-        return log_prob(self._clusters(params, hidden), take(self.ranks, targets, fill=-1))
+        """`log p_0(w)` for a frequent word, and `log p_0(tail i) + log p_i(w)` in tail i."""
+        clusters = self._clusters(params, hidden)
+        rows = rows_in(clusters, take(self.ranks, targets, fill=-1))
+        first, *tails = self._statistics(clusters, rows)
+        return first.log_prob + sum(tail.log_prob for tail in tails)  # The other tails give 0.
 
     def scores(self, params: Params, hidden: Hidden, ids: Array) -> Array:
         """Normalises each cluster once for a token, however many of its ids lie there."""
@@ -175,7 +174,7 @@ class Adaptive(Head):
         clusters = self._clusters(jax.tree.map(lambda x: x.astype(precise(x)), params), hidden)
         rows = rows_in(clusters, self.ranks[ids])
         needed = [own.max(axis=1, initial=-1) for own in rows]
-        normalizers = fused.statistics(_softmaxes(clusters, needed))
+        normalizers = self._statistics(clusters, needed)
         scores = jnp.zeros(ids.shape, hidden.dtype)
         for cluster, own, normalizer in zip(clusters, rows, normalizers, strict=True):
             log_probs = _normalized(block_scores(cluster.block, jnp.maximum(own, 0)), normalizer)
@@ -186,7 +185,7 @@ class Adaptive(Head):
         clusters = [cluster._replace(share=1.0) for cluster in self._clusters(params, hidden)]
         # Any target will do. Given a constant one, XLA compiles a slower loop for a CPU.
         targets = jax.lax.optimization_barrier(jnp.zeros(hidden.shape[0], jnp.int32))
-        normalizers = fused.statistics(_softmaxes(clusters, [targets] * len(clusters)))
+        normalizers = self._statistics(clusters, [targets] * len(clusters))
         tail_logits = linear(hidden, params["head"][clusters[0].stop :])
         log_priors = jnp.pad(_normalized(tail_logits, normalizers[0]), [(0, 0), (1, 0)]).T
         return [
@@ -227,6 +226,9 @@ class Adaptive(Head):
         hidden, _ = varying_alike((hidden, key))
         return self.ids[sample_ranks(self._clusters(params, hidden), key)]
 
+    def _statistics(self, clusters: list[Cluster], rows: list[Array]) -> list[fused.Statistics]:
+        return [fused.statistics(own, self._placement) for own in _softmaxes(clusters, rows)]
+
     def _clusters(self, params: Params, hidden: Hidden) -> list[Cluster]:
         """The first softmax, then the tails."""
         frequent, *bands = cutting.bands(self.cutoffs, self.vocab_size)
@@ -239,7 +241,6 @@ class Adaptive(Head):
 
 
 def _softmaxes(clusters: Sequence[Cluster], rows: Sequence[Array]) -> list[fused.Softmax]:
-    """Given to the kernel together, they take an accelerator one choice of sizes, not one each."""
     return [
         fused.Softmax([cluster.block], own, share=cluster.share)
         for cluster, own in zip(clusters, rows, strict=True)

@@ -1,9 +1,10 @@
 """The contract that every head keeps."""
 
+import copy
 import dataclasses
 import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, dataclass_transform
 
 import jax
@@ -12,10 +13,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from softmax_lab.errors import InputError, require
 from softmax_lab.heads import options, parameters, prediction
-from softmax_lab.heads.kernels import split_table, streaming
+from softmax_lab.heads.kernels import sharding, split_table, streaming
 from softmax_lab.heads.kernels.exclusion import Exclusion
 from softmax_lab.heads.kernels.precision import precise
-from softmax_lab.heads.kernels.sharding import compiled, like_the_inputs
 from softmax_lab.heads.kernels.streaming import WordScorer
 from softmax_lab.heads.tokens import (
     Tokens,
@@ -25,6 +25,7 @@ from softmax_lab.heads.tokens import (
     flatten,
     from_rows,
     to_rows,
+    weighted_losses,
 )
 
 Params = Mapping[str, Any]
@@ -41,6 +42,18 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def compiled(method: Callable[..., Any], **options: Any) -> Any:
+    """`sharding.compiled` for a head's method. The hooks get the placement through `self`."""
+
+    @functools.wraps(method)
+    def on_mesh(head: Any, *args: Any, placement: sharding.Placement, **kwargs: Any) -> Any:
+        head = copy.copy(head)
+        head.__dict__["_placement"] = placement
+        return method(head, *args, **kwargs)
+
+    return sharding.compiled(on_mesh, **options)
+
+
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(static,))
 class _Pytree:
     """Makes each subclass a frozen dataclass and a pytree, whose leaves are its unmarked fields.
@@ -54,6 +67,7 @@ class _Pytree:
         fields = dataclasses.fields(cls)
         settings = [field.name for field in fields if field.metadata.get("static")]
         tables = [field.name for field in fields if field.name not in settings]
+        settings.append("_placement")
 
         def unflatten(values: tuple[Any, ...], leaves: Any) -> Any:
             head = object.__new__(cls)
@@ -89,6 +103,8 @@ class Head(_Pytree):
     """Whether the loss needs a key."""
     factorized: ClassVar[bool] = False
     """Whether `sweeps` yields log-probabilities, rather than logits."""
+    _placement: ClassVar[sharding.Placement] = sharding.Placement()
+    """How a mesh splits the arguments of the public method that is running: see `compiled`."""
 
     @property
     def normalized(self) -> bool:
@@ -111,10 +127,10 @@ class Head(_Pytree):
         weights: PerPosition | None = None,
         key: Key = None,
     ) -> Float[Array, ""]:
-        """The training objective, `Σ w·loss / Σ w`. It is a log-likelihood only on exact heads."""
+        """The training objective, `Σ w·loss / Σ |w|`: a log-likelihood only on exact heads."""
         return self.batch_loss(params, self._tokens(params, hidden, targets, weights, key), key)
 
-    @functools.partial(compiled, result_specs=like_the_inputs)
+    @functools.partial(compiled, result_specs=sharding.like_the_inputs)
     def value_and_sparse_grad(
         self,
         params: Params,
@@ -300,7 +316,7 @@ class Head(_Pytree):
         `tokens.hidden` may be bfloat16. `key` is never None if the head is `stochastic`.
         """
         hidden = tokens.hidden.astype(precise(tokens.hidden))
-        return -jnp.sum(tokens.shares * self.log_probs(params, hidden, tokens.targets))
+        return weighted_losses(tokens.shares, -self.log_probs(params, hidden, tokens.targets)).sum()
 
     def batch_grad(self, params: Params, tokens: Tokens, key: Key) -> tuple[Array, tuple[Any, Any]]:
         """Hook behind `value_and_sparse_grad`. It receives what `batch_loss` does.

@@ -14,11 +14,19 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from softmax_lab.errors import require
-from softmax_lab.heads.kernels import fused, sharding
+from softmax_lab.heads import fused
+from softmax_lab.heads.kernels import sharding
 from softmax_lab.heads.kernels.blocks import Block
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.options import Option, check_temperature
-from softmax_lab.heads.tokens import Values, check_hidden, check_ids, flatten, from_rows
+from softmax_lab.heads.tokens import (
+    Values,
+    check_hidden,
+    check_ids,
+    flatten,
+    from_rows,
+    weighted_losses,
+)
 
 
 def candidate_cross_entropy(
@@ -45,10 +53,10 @@ def candidate_cross_entropy(
             of that query's softmax, since it is no negative.
         log_q: `[m]`, the log of each item's chance to be among `items`, up to a constant. It is
             subtracted from every logit, the positive's too, after the temperature. +∞ leaves out a
-            row, such as one of padding.
+            row, such as one of padding, whatever it holds.
         temperature: Divides the products. It may be traced, and has a gradient.
         weights: `[...]`. A weight of 0 masks its query.
-        reduction: `"mean"` is `Σ w·loss / Σ w`, `"sum"` is `Σ w·loss`, and `"none"` is `w·loss`.
+        reduction: `"mean"` is `Σ w·loss / Σ |w|`, `"sum"` is `Σ w·loss`, `"none"` is `w·loss`.
 
     >>> queries, items = np.ones((1, 2), "f"), np.ones((3, 2), "f")
     >>> loss = candidate_cross_entropy(queries, items, [0], item_ids=[7, 7, 9])
@@ -75,6 +83,7 @@ def _loss(
     weights: Any,
     *,
     reduction: str,
+    placement: sharding.Placement,
 ) -> Array:
     require(
         reduction in ("mean", "sum", "none"),
@@ -100,9 +109,13 @@ def _loss(
     rows, targets, shares = flatten(
         queries, positives, weights, vocab_size=count, dim=dim, mean=reduction == "mean"
     )
-    offset = None if log_q is None else -log_q.astype(precise(rows))
+    offset = None
+    if log_q is not None:
+        offset = -log_q.astype(precise(rows))
+        items = jnp.where(log_q[:, None] == jnp.inf, 0, items)
     block = Block(rows, items, temperature=temperature, offset=offset)
     softmax = fused.Softmax([block], targets, row_ids=item_ids)
     if reduction != "none":
-        return fused.total_loss([softmax], shares)
-    return from_rows(shares * fused.cross_entropy(fused.statistics([softmax])[0]), positives.shape)
+        return fused.total_loss([softmax], shares, placement)
+    losses = fused.cross_entropy(fused.statistics(softmax, placement))
+    return from_rows(weighted_losses(shares, losses), positives.shape)

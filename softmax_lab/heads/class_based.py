@@ -12,17 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from softmax_lab import online_softmax
 from softmax_lab.chunks import Chunk, rows_of
+from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table, log_table
-from softmax_lab.heads.kernels import class_search, drawing, fused, tiling
+from softmax_lab.heads.kernels import class_search, drawing, tiling
 from softmax_lab.heads.kernels.blocks import BANNED, Block, block_scorer, centered
 from softmax_lab.heads.kernels.exclusion import Exclusion
 from softmax_lab.heads.kernels.routing import take
 from softmax_lab.heads.kernels.selection import Found
 from softmax_lab.heads.kernels.streaming import WordScorer, chunks_of
 from softmax_lab.heads.prediction import Shortcuts
-from softmax_lab.heads.tokens import Tokens
+from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary.classes import assign
 from softmax_lab.heads.vocabulary.counts import inverse, unigram
 
@@ -96,16 +98,19 @@ class ClassBased(Head):
         }
 
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
-        factors = self._factors(params, tokens.hidden, tokens.targets)
-        return jnp.add(*(fused.total_loss([factor], tokens.shares) for factor in factors))
+        hidden, targets, shares = tokens
+        of_class = fused.total_loss(
+            [self._of_class(params, hidden, targets)], shares, self._placement
+        )
+        return of_class - weighted_losses(shares, self._within_class(params, hidden, targets)).sum()
 
     def log_probs(self, params: Params, hidden: Hidden, targets: Array) -> Array:
-        of_class, within_class = self._factors(params, hidden, targets)
-        return _log_prob(of_class) + _log_prob(within_class)
+        of_class = fused.statistics(self._of_class(params, hidden, targets), self._placement)
+        return of_class.log_prob + self._within_class(params, hidden, targets)
 
     def scores(self, params: Params, hidden: Hidden, ids: Array) -> Array:
         repeated = jnp.repeat(hidden, ids.shape[1], axis=0)
-        within_class = _log_prob(self._within_class(params, repeated, ids.ravel()))
+        within_class = self._within_class(params, repeated, ids.ravel())
         classes = self.row_classes[self.rows[ids]]
         of_class = jnp.take_along_axis(self._class_log_probs(params, hidden), classes, axis=1)
         return of_class + within_class.reshape(ids.shape)
@@ -142,18 +147,17 @@ class ClassBased(Head):
         largest = self.largest_class or guess
         return class_search.top_k(words, self.bounds, largest, self.ids, of_class, k, exclusion)
 
-    def _factors(self, params: Params, hidden: Hidden, targets: Array) -> list[fused.Softmax]:
-        """The softmaxes that give `p(class(y))` and `p(y | class(y))`."""
+    def _of_class(self, params: Params, hidden: Hidden, targets: Array) -> fused.Softmax:
+        """The softmax that gives `p(class(y))`."""
         classes = take(self.row_classes, take(self.rows, targets, fill=-1), fill=-1)
-        of_class = fused.Softmax([self._class_block(params, hidden)], classes)
-        return [of_class, self._within_class(params, hidden, targets)]
+        return fused.Softmax([self._class_block(params, hidden)], classes)
 
-    def _within_class(self, params: Params, hidden: Hidden, targets: Array) -> fused.Softmax:
+    def _within_class(self, params: Params, hidden: Hidden, targets: Array) -> Array:
+        """`log p(y | class(y))`."""
         rows = take(self.rows, targets, fill=-1)
-        classes = self.row_classes[rows]
-        spans = fused.Spans(self.bounds[classes], self.bounds[classes + 1])
-        words = _block(params["words"], hidden)
-        return fused.Softmax([words], rows, spans=spans, longest_span=self.largest_class)
+        classes, words = self.row_classes[rows], _block(params["words"], hidden)
+        spans = self.bounds[classes], self.bounds[classes + 1]
+        return fused.within_classes(words, rows, spans, self.largest_class, self._placement)
 
     def _class_block(self, params: Params, hidden: Hidden) -> Block:
         block = _block(params["classes"], hidden)
@@ -194,18 +198,17 @@ def class_normalizers(
     def step(state: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], None]:
         (peak, total), chunk = state, Chunk(first, count, logits.size)
         scores, classes = logits.scores(chunk.start, count).T, chunk.take(row_classes)
-        new_peak = peak.at[classes].max(jax.lax.stop_gradient(scores))
-        terms = jnp.where(chunk.is_new[:, None], jnp.exp(scores - new_peak[classes]), 0)
-        return (new_peak, (total * jnp.exp(peak - new_peak)).at[classes].add(terms)), None
+        peak, decay = online_softmax.raised(
+            peak, peak.at[classes].max(jax.lax.stop_gradient(scores))
+        )
+        terms = jnp.where(chunk.is_new[:, None], jnp.exp(scores - peak[classes]), 0)
+        return (peak, (decay * total).at[classes].add(terms)), None
 
-    empty = jnp.full_like(like, jnp.finfo(like.dtype).min), jnp.zeros_like(like)
-    (peak, total), _ = jax.lax.scan(step, empty, firsts)
-    return peak, jnp.log(jnp.where(total == 0, 1, total))
+    (peak, total), _ = jax.lax.scan(
+        step, (online_softmax.lowest(like), jnp.zeros_like(like)), firsts
+    )
+    return peak, online_softmax.log_total(total)
 
 
 def _block(level: Params, hidden: Hidden) -> Block:
     return Block(hidden, jnp.asarray(level["embedding"]), jnp.asarray(level["bias"]))
-
-
-def _log_prob(softmax: fused.Softmax) -> Float[Array, " tokens"]:
-    return fused.statistics([softmax])[0].log_prob

@@ -15,11 +15,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from softmax_lab import optim
 from softmax_lab.errors import InputError, require
-from softmax_lab.heads.base import Head, Hidden, Key, Params, static
+from softmax_lab.heads.base import Head, Hidden, Key, Params, compiled, static
 from softmax_lab.heads.full import Full
 from softmax_lab.heads.initializers import init_table
 from softmax_lab.heads.kernels.precision import linear, precise
-from softmax_lab.heads.kernels.sharding import compiled
 from softmax_lab.heads.sampled_base import Sampled
 from softmax_lab.heads.tokens import Tokens
 from softmax_lab.heads.vocabulary import char_cnn, spelling
@@ -108,7 +107,7 @@ class CNNSoftmax(Head):
 
     def _sampled_loss(self, tokens: Tokens, key: Key) -> tuple[Array, Callable[..., Array]]:
         """The distinct targets and samples, and the loss given `_with_rows` of them."""
-        candidates = self.objective.candidates(tokens.targets, key)
+        candidates = self.objective.candidates(tokens, key)
         words, slots = distinct_ids(
             jnp.where(candidates < 0, self.vocab_size, candidates), self.vocab_size
         )

@@ -15,10 +15,10 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from softmax_lab.errors import require
+from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table, log_table
-from softmax_lab.heads.kernels import fused
-from softmax_lab.heads.kernels.blocks import block_scorer, block_scores, centered
+from softmax_lab.heads.kernels.blocks import Block, block_scorer, block_scores, centered
 from softmax_lab.heads.kernels.precision import linear
 from softmax_lab.heads.kernels.routing import take
 from softmax_lab.heads.kernels.streaming import WordScorer
@@ -123,11 +123,11 @@ class Differentiated(Head):
         return params
 
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
-        ranks = take(self.ranks, tokens.targets, fill=-1)
-        return fused.loss(self._blocks(params, tokens.hidden), ranks, tokens.shares)
+        softmax = self._softmax(params, tokens.hidden, tokens.targets)
+        return fused.total_loss([softmax], tokens.shares, self._placement)
 
     def log_probs(self, params: Params, hidden: Hidden, targets: Array) -> Array:
-        return fused.log_probs(self._blocks(params, hidden), take(self.ranks, targets, fill=-1))
+        return fused.statistics(self._softmax(params, hidden, targets), self._placement).log_prob
 
     def scores(self, params: Params, hidden: Hidden, ids: Array) -> Array:
         ranks, scores = self.ranks[ids], jnp.zeros(ids.shape, hidden.dtype)
@@ -144,10 +144,13 @@ class Differentiated(Head):
             for block, (start, stop) in zip(blocks, self._bands(), strict=True)
         ]
 
+    def _softmax(self, params: Params, hidden: Hidden, targets: Array) -> fused.Softmax:
+        return fused.Softmax(self._blocks(params, hidden), take(self.ranks, targets, fill=-1))
+
     def _bands(self) -> list[tuple[int, int]]:
         return bands(self.cutoffs, self.vocab_size)
 
-    def _blocks(self, params: Params, hidden: Hidden) -> list[fused.Block]:
+    def _blocks(self, params: Params, hidden: Hidden) -> list[Block]:
         blocks = []
         for i, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *self.widths]))):
             layer = {name: jnp.asarray(x) for name, x in params[f"block_{i}"].items()}
@@ -155,5 +158,5 @@ class Differentiated(Head):
                 features = linear(hidden, layer["projection"]).astype(hidden.dtype)
             else:
                 features = hidden if self.project else hidden[:, start:stop]
-            blocks.append(fused.Block(features, layer["embedding"], layer["bias"]))
+            blocks.append(Block(features, layer["embedding"], layer["bias"]))
         return blocks

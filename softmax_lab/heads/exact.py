@@ -1,11 +1,10 @@
 """The exact softmax of a linear layer, for a model that has its own table.
 
-None of these functions holds a tokens × V array. In each, the logits are
-`z = soft_cap · tanh((hidden·W + bias) / soft_cap) / temperature`. Products run in the type of
+In each function, the logits are `z = soft_cap · tanh((hidden·W + bias) / soft_cap) / temperature`.
+They are made a tile at a time, unless all of them together are small. Products run in the type of
 `hidden`, and sums in at least float32.
 """
 
-import dataclasses
 import functools
 import math
 import numbers
@@ -17,17 +16,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from softmax_lab.errors import require
-from softmax_lab.heads.kernels import fused, sharding
+from softmax_lab.heads import fused
+from softmax_lab.heads.kernels import sharding
 from softmax_lab.heads.kernels.blocks import Block, Layout
 from softmax_lab.heads.kernels.stages import WithStages
 from softmax_lab.heads.options import (
     Option,
+    check_beta,
     check_label_smoothing,
+    check_max_memory,
     check_soft_cap,
     check_temperature,
     check_z_loss,
 )
-from softmax_lab.heads.tokens import Values, check_hidden, check_ids, flatten, from_rows, to_rows
+from softmax_lab.heads.tokens import (
+    Values,
+    check_hidden,
+    check_ids,
+    flatten,
+    from_rows,
+    to_rows,
+    weighted_losses,
+)
 
 VocabAxis = str | tuple[str, ...] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,7 +47,7 @@ class TokenStats(NamedTuple):
     """What the softmax says at each position. A masked one has 0, and an `argmax` of −1."""
 
     log_prob: Array
-    """log p(target)."""
+    """log p of each target."""
     log_z: Array
     """log Σ exp z."""
     entropy: Array
@@ -48,7 +58,7 @@ class TokenStats(NamedTuple):
 
 def _with_stages(function: Function) -> Function:
     """The function checks its options before they are traced, yet has `lower` and its kin."""
-    jitted = jax.jit(function, static_argnames=("reduction", "layout", "vocab_axis"))
+    jitted = jax.jit(function, static_argnames=("reduction", "layout", "vocab_axis", "max_memory"))
     return cast(Function, WithStages(function, jitted))
 
 
@@ -68,6 +78,7 @@ def linear_cross_entropy(
     layout: str = "vd",
     vocab_size: Values | None = None,
     vocab_axis: VocabAxis = None,
+    max_memory: Values | None = None,
 ) -> Float[Array, "..."]:
     """`−(1 − ε) log p(y) − ε mean_w log p(w) + z_loss · (log Z)²`, with ε the label smoothing.
 
@@ -78,8 +89,8 @@ def linear_cross_entropy(
         embedding: `[V, d]`, or `[d, V]` if `layout="dv"`, as a Flax `Dense` kernel is.
         targets: `[...]`. A negative one masks its position, and one of V or more gives NaN.
         bias: `[V]`. An entry of −∞ bans its word, unless there is a soft cap.
-        weights: `[...]`, of any sign. A weight of 0 masks its position.
-        reduction: `"mean"` is `Σ w·loss / Σ w`, `"sum"` is `Σ w·loss`, and `"none"` is `w·loss`.
+        weights: `[...]`, of any sign. A weight of 0 masks its position, yet has a gradient.
+        reduction: `"mean"` is `Σ w·loss / Σ |w|`, `"sum"` is `Σ w·loss`, `"none"` is `w·loss`.
         soft_cap: Bounds the logits, as in Gemma 2 (https://arxiv.org/abs/2408.00118).
         temperature: Divides the logits, after the cap.
         z_loss: Pulls log Z towards 0, as in PaLM (https://arxiv.org/abs/2204.02311).
@@ -90,6 +101,9 @@ def linear_cross_entropy(
         vocab_axis: The mesh axis that splits the words. By default it is the explicit axis in the
             table's type, or else an automatic axis named "vocab". Inside your own `shard_map` it
             has no default, and naming it says that `embedding` and `bias` are this device's rows.
+        max_memory: A budget for the temporary buffers on each device, in bytes, and static under
+            `jit`. The fastest schedule that fits is used, or else the leanest. None allows about
+            one float32 copy of the table and one tile of logits. The result is the same.
 
     >>> import numpy as np
     >>> hidden, embedding = np.ones((2, 3), "f"), np.zeros((4, 3), "f")
@@ -110,6 +124,7 @@ def linear_cross_entropy(
         reduction=reduction,
         layout=layout,
         vocab_axis=vocab_axis,
+        max_memory=check_max_memory(max_memory),
         **_vocab_size(vocab_size),
     )
 
@@ -117,7 +132,7 @@ def linear_cross_entropy(
 def token_stats(
     hidden: Annotated[Values, "*batch dim"],
     embedding: Annotated[Values, "vocab dim"],
-    targets: Annotated[Values, "*batch"],
+    targets: Annotated[Values, "*batch"] | Annotated[Values, "*batch k"],
     *,
     bias: Annotated[Values, "vocab"] | None = None,
     soft_cap: Values | None = None,
@@ -125,10 +140,13 @@ def token_stats(
     layout: str = "vd",
     vocab_size: Values | None = None,
     vocab_axis: VocabAxis = None,
+    max_memory: Values | None = None,
 ) -> TokenStats:
-    """Each position's log p(target), log Z, entropy and likeliest word, shaped like `targets`.
+    """Each position's log p(target), log Z, entropy and likeliest word.
 
-    The three floats have gradients. The arguments are those of `linear_cross_entropy`.
+    `targets` is `[...]` or, for k words at each position, `[..., k]`. `log_prob` has that shape,
+    and is 0 at a negative id. A position is masked if all its ids are negative. The three floats
+    have gradients. The other arguments are those of `linear_cross_entropy`.
 
     >>> import numpy as np
     >>> stats = token_stats(np.ones((2, 1), "f"), np.log([[1], [3]], dtype="f"), np.array([0, -1]))
@@ -144,6 +162,7 @@ def token_stats(
         temperature=check_temperature(temperature),
         layout=layout,
         vocab_axis=vocab_axis,
+        max_memory=check_max_memory(max_memory),
         **_vocab_size(vocab_size),
     )
 
@@ -166,6 +185,7 @@ def linear_kl(
     teacher_layout: str = "vd",
     vocab_size: Values | None = None,
     vocab_axis: VocabAxis = None,
+    max_memory: Values | None = None,
 ) -> Float[Array, "..."]:
     """`KL(teacher ‖ student) = Σ_w q(w) (log q(w) − log p(w))` or, in `reverse`, the other way.
 
@@ -174,7 +194,7 @@ def linear_kl(
     both sides' logits, and the loss has no factor T². The other arguments are those of
     `linear_cross_entropy`.
     """
-    return _kl(
+    return _divergence(
         hidden,
         embedding,
         bias,
@@ -188,13 +208,72 @@ def linear_kl(
         layout=layout,
         teacher_layout=teacher_layout,
         vocab_axis=vocab_axis,
+        max_memory=check_max_memory(max_memory),
+        **_vocab_size(vocab_size),
+    )
+
+
+def linear_jsd(
+    hidden: Annotated[Values, "*batch dim"],
+    embedding: Annotated[Values, "vocab dim"],
+    teacher_hidden: Annotated[Values, "*batch teacher_dim"],
+    teacher_embedding: Annotated[Values, "vocab teacher_dim"],
+    *,
+    beta: Values = 0.5,
+    weights: Annotated[Values, "*batch"] | None = None,
+    reduction: str = "mean",
+    temperature: Values = 1.0,
+    bias: Annotated[Values, "vocab"] | None = None,
+    soft_cap: Values | None = None,
+    layout: str = "vd",
+    teacher_bias: Annotated[Values, "vocab"] | None = None,
+    teacher_soft_cap: Values | None = None,
+    teacher_layout: str = "vd",
+    vocab_size: Values | None = None,
+    vocab_axis: VocabAxis = None,
+    max_memory: Values | None = None,
+) -> Float[Array, "..."]:
+    """`β·KL(q ‖ m) + (1 − β)·KL(p ‖ m)`, where `m = β·q + (1 − β)·p` and `0 < β < 1`.
+
+    This is the generalised Jensen–Shannon divergence of the teacher q and the student p (Agarwal et
+    al., 2024, https://arxiv.org/abs/2306.13649). Divided by β, it tends to `KL(q ‖ p)` as β falls
+    to 0. The teacher is constant, and the other arguments are those of `linear_kl`.
+
+    >>> import numpy as np
+    >>> hidden, student, teacher = np.ones((1, 1), "f"), [[50.0], [0.0]], [[0.0], [50.0]]
+    >>> print(f"{linear_jsd(hidden, student, hidden, teacher):.4f} is ln 2")
+    0.6931 is ln 2
+    """
+    return _divergence(
+        hidden,
+        embedding,
+        bias,
+        weights,
+        (teacher_hidden, teacher_embedding, teacher_bias),
+        soft_cap=check_soft_cap(soft_cap),
+        teacher_soft_cap=check_soft_cap(teacher_soft_cap, "teacher_soft_cap"),
+        temperature=check_temperature(temperature),
+        reduction=reduction,
+        beta=check_beta(beta),
+        layout=layout,
+        teacher_layout=teacher_layout,
+        vocab_axis=vocab_axis,
+        max_memory=check_max_memory(max_memory),
         **_vocab_size(vocab_size),
     )
 
 
 _compiled = functools.partial(
     sharding.compiled,
-    static_argnames=("reduction", "reverse", "layout", "teacher_layout", "vocab_axis", "words"),
+    static_argnames=(
+        "reduction",
+        "reverse",
+        "layout",
+        "teacher_layout",
+        "vocab_axis",
+        "words",
+        "max_memory",
+    ),
 )
 
 
@@ -209,28 +288,53 @@ def _cross_entropy(
     reduction: str,
     z_loss: Option,
     label_smoothing: Option,
+    placement: sharding.Placement,
     **layer: Any,
 ) -> Array:
     wanted = fused.Wanted(mean_log_prob=label_smoothing is not None)
     softmax, shares = _softmax(
-        hidden, embedding, targets, bias, weights, reduction, wanted, **layer
+        hidden, embedding, targets, bias, weights, reduction, wanted, placement, **layer
     )
     options = {"z_loss": z_loss, "label_smoothing": label_smoothing}
-    return _reduced(softmax, shares, reduction, hidden, fused.cross_entropy, options)
+    return _reduced(softmax, shares, reduction, hidden, placement, fused.cross_entropy, options)
 
 
 @_compiled
-def _token_stats(hidden: Any, embedding: Any, targets: Any, bias: Any, **layer: Any) -> TokenStats:
+def _token_stats(
+    hidden: Any,
+    embedding: Any,
+    targets: Any,
+    bias: Any,
+    *,
+    placement: sharding.Placement,
+    **layer: Any,
+) -> TokenStats:
+    ids, shape = check_ids(targets, "targets"), jnp.asarray(hidden).shape[:-1]
+    require(
+        ids.shape == shape or (ids.shape[:-1] == shape and ids.shape[-1] != 0),
+        f"targets must have shape {shape}, or one more axis of k ids, not {ids.shape}.",
+    )
+    lists = ids[..., None] if ids.shape == shape else ids
+    # A position's first id is its target, whose log-probability keeps all its digits near 0.
+    first = jnp.take_along_axis(lists, jnp.argmax(lists >= 0, -1, keepdims=True), -1)[..., 0]
     wanted = fused.Wanted(entropy_and_argmax=True)
-    softmax, ones = _softmax(hidden, embedding, targets, bias, None, "none", wanted, **layer)
-    (stats,) = fused.statistics([softmax])
-    # A share is NaN where the target is no word.
-    values = ones * stats.log_prob, stats.log_z, stats.entropy, stats.argmax
-    return TokenStats(*(from_rows(own, jnp.asarray(targets).shape) for own in values))
+    softmax, _ = _softmax(hidden, embedding, first, bias, None, "none", wanted, placement, **layer)
+    lists = to_rows(lists, shape)
+    stats = fused.statistics(
+        softmax.replace(listed=None if ids.shape == shape else lists), placement
+    )
+
+    log_prob = stats.log_prob[:, None]
+    if stats.listed_log_probs is not None:
+        log_prob = jnp.where(lists == softmax.targets[:, None], log_prob, stats.listed_log_probs)
+    size = _rows(softmax.blocks[0], placement) if softmax.stop is None else softmax.stop
+    log_prob = jnp.where(lists < 0, 0, log_prob) * jnp.where(lists >= size, jnp.nan, 1)
+    rest = (from_rows(own, shape) for own in (stats.log_z, stats.entropy, stats.argmax))
+    return TokenStats(from_rows(log_prob, shape).reshape(ids.shape), *rest)
 
 
 @_compiled
-def _kl(
+def _divergence(
     hidden: Any,
     embedding: Any,
     bias: Any,
@@ -238,32 +342,41 @@ def _kl(
     teacher: tuple[Any, Any, Any],
     *,
     reduction: str,
-    reverse: bool,
     teacher_soft_cap: Option,
     teacher_layout: str,
+    placement: sharding.Placement,
+    reverse: bool = False,
+    beta: Option = None,
     **layer: Any,
 ) -> Array:
-    # Any word serves as the target, which only marks the position as live.
-    targets = jnp.zeros(jnp.asarray(hidden).shape[:-1], jnp.int32)
-    wanted = fused.Wanted(kl=True, reverse=reverse)
-    softmax, shares = _softmax(
-        hidden, embedding, targets, bias, weights, reduction, wanted, **layer
-    )
-
+    shape = jnp.asarray(hidden).shape[:-1]
     block = _block(*teacher, teacher_soft_cap, None, teacher_layout, "teacher_")
     require(
-        block.features.shape[:-1] == targets.shape,
-        f"teacher_hidden must be {[*targets.shape, block.width]}, not {block.features.shape}.",
+        block.features.shape[:-1] == shape,
+        f"teacher_hidden must be {[*shape, block.width]}, not {block.features.shape}.",
+    )
+    # Any word will do as the target, which only marks the position as live. Where the teacher is
+    # not finite it is no word, so that a weight of 0 masks the position even for its own gradient.
+    targets = jnp.where(jnp.isfinite(block.features).all(axis=-1), 0, jnp.iinfo(jnp.int32).max)
+    wanted = fused.Wanted(kl=beta is None, reverse=reverse)
+    softmax, shares = _softmax(
+        hidden, embedding, targets, bias, weights, reduction, wanted, placement, **layer
     )
     rows = block.rows, softmax.blocks[0].rows
     require(
-        rows[0] == rows[1] or (softmax.words or math.inf) <= min(rows),
+        rows[0] == rows[1] or layer.get("words", math.inf) <= min(rows),
         f"The teacher's table has {rows[0]} words, and the student's {rows[1]}. If the rest are "
         "padding, give vocab_size as a whole number.",
     )
-    features = jnp.where(softmax.targets[:, None] < 0, 0, to_rows(block.features, targets.shape))
-    softmax = dataclasses.replace(softmax, teacher=block._replace(features=features))
-    return _reduced(softmax, shares, reduction, hidden, lambda stats: stats.kl, {})
+    features = jnp.where(softmax.targets[:, None] < 0, 0, to_rows(block.features, shape))
+    softmax = softmax.replace(teacher=block._replace(features=features), beta=beta)
+    return _reduced(softmax, shares, reduction, hidden, placement, _kl_or_jsd, {"beta": beta})
+
+
+def _kl_or_jsd(stats: fused.Statistics, *, beta: Option) -> Array:
+    if beta is None:
+        return stats.kl
+    return beta * stats.mixture.teacher + (1 - beta) * stats.mixture.student
 
 
 def _softmax(
@@ -274,11 +387,13 @@ def _softmax(
     weights: Any,
     reduction: str,
     wanted: fused.Wanted,
+    placement: sharding.Placement,
     *,
     soft_cap: Option,
     temperature: Option,
     layout: str,
     vocab_axis: VocabAxis,
+    max_memory: int | None,
     words: int | None = None,
     stop: Array | None = None,
 ) -> tuple[fused.Softmax, Array]:
@@ -288,7 +403,7 @@ def _softmax(
         f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.",
     )
     block = _block(hidden, embedding, bias, soft_cap, temperature, layout)
-    rows = block.rows * jax.lax.axis_size(sharding.placement_of(block).manual_vocab)
+    rows = _rows(block, placement)
     require(
         words is None or 1 <= words <= rows,
         f"vocab_size must be from 1 to the table's {rows} words, not {words}.",
@@ -301,11 +416,16 @@ def _softmax(
     softmax = fused.Softmax(
         [block._replace(features=features)],
         ids,
-        words=words,
-        stop=None if stop is None else size,
+        stop=None if stop is None and size == rows else size,
         wanted=wanted,
+        max_memory=max_memory,
     )
     return softmax, shares
+
+
+def _rows(block: Block, placement: sharding.Placement) -> int:
+    """The rows of the whole table, of which the caller's own `shard_map` may show only a part."""
+    return block.rows * jax.lax.axis_size(placement.manual_vocab)
 
 
 def _block(
@@ -342,15 +462,16 @@ def _reduced(
     shares: Array,
     reduction: str,
     hidden: Any,
+    placement: sharding.Placement,
     token_loss: fused.TokenLoss,
     options: dict[str, Option],
 ) -> Array:
     if reduction != "none":
-        return fused.total_loss([softmax], shares, token_loss, **options)
-    (stats,) = fused.statistics([softmax])
-    return from_rows(shares * token_loss(stats, **options), jnp.asarray(hidden).shape[:-1])
+        return fused.total_loss([softmax], shares, placement, token_loss, **options)
+    losses = token_loss(fused.statistics(softmax, placement), **options)
+    return from_rows(weighted_losses(shares, losses), jnp.asarray(hidden).shape[:-1])
 
 
 def _vocab_size(value: Any) -> dict[str, Any]:
-    """A whole number is static, and then the padding is not even read."""
+    """A whole number is static, and can then be checked against the table."""
     return {"words": int(value)} if isinstance(value, numbers.Integral) else {"stop": value}

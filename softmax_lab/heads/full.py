@@ -7,12 +7,13 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from softmax_lab.errors import require
+from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table, log_table
-from softmax_lab.heads.kernels import fused, split_table
+from softmax_lab.heads.kernels import split_table
 from softmax_lab.heads.kernels.blocks import Block, block_scorer, block_scores, centered
 from softmax_lab.heads.kernels.streaming import WordScorer
-from softmax_lab.heads.options import check_soft_cap, check_z_loss
+from softmax_lab.heads.options import check_max_memory, check_soft_cap, check_z_loss
 from softmax_lab.heads.tokens import Tokens
 from softmax_lab.heads.vocabulary.counts import unigram
 
@@ -24,6 +25,7 @@ def full(
     label_smoothing: float = 0.0,
     soft_cap: float | None = None,
     z_loss: float = 0.0,
+    max_memory: int | None = None,
 ) -> Head:
     """The exact softmax, fused with its linear layer."""
     require(0 <= label_smoothing < 1, f"label_smoothing must be in [0, 1), not {label_smoothing}.")
@@ -33,6 +35,7 @@ def full(
         "initial_bias": log_table(unigram(counts)),
         "soft_cap": check_soft_cap(soft_cap),
         "z_loss": check_z_loss(z_loss) or 0.0,
+        "max_memory": check_max_memory(max_memory),
     }
     return Smoothed(smoothing=label_smoothing, **fields) if label_smoothing else Full(**fields)
 
@@ -47,6 +50,7 @@ class Full(Head):
     initial_bias: Array
     soft_cap: float | None = static(default=None)
     z_loss: float = static(default=0.0)
+    max_memory: int | None = static(default=None)
 
     tieable: ClassVar[bool] = True
 
@@ -74,27 +78,28 @@ class Full(Head):
         return block_scores(block, ids)
 
     def log_probs(self, params: Params, hidden: Hidden, targets: Array) -> Array:
-        return fused.log_probs([self.block(params, hidden)], targets, words=self.vocab_size)
+        return fused.statistics(self._softmax(params, hidden, targets), self._placement).log_prob
 
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
-        return self._cross_entropy(params, tokens, label_smoothing=None)
+        return self._cross_entropy(params, tokens, z_loss=self.z_loss or None)
 
-    def _cross_entropy(
-        self, params: Params, tokens: Tokens, label_smoothing: float | None
-    ) -> Array:
-        return fused.loss(
-            [self.block(params, tokens.hidden)],
-            tokens.targets,
-            tokens.shares,
-            z_loss=self.z_loss or None,
-            label_smoothing=label_smoothing,
-            words=self.vocab_size,
+    def _softmax(self, params: Params, hidden: Hidden, targets: Array) -> fused.Softmax:
+        block = self.block(params, hidden)
+        stop = None if block.rows == self.vocab_size else self.vocab_size
+        return fused.Softmax([block], targets, stop=stop, max_memory=self.max_memory)
+
+    def _cross_entropy(self, params: Params, tokens: Tokens, **options: float | None) -> Array:
+        wanted = fused.Wanted(mean_log_prob="label_smoothing" in options)
+        softmax = self._softmax(params, tokens.hidden, tokens.targets).replace(wanted=wanted)
+        return fused.total_loss(
+            [softmax], tokens.shares, self._placement, fused.cross_entropy, **options
         )
 
     def _search_vocabulary(
         self, function: split_table.Search[Any], params: Params, hidden: Hidden, per_token: Any
     ) -> Any:
-        return split_table.search(function, self.block(params, hidden), self.vocab_size, per_token)
+        block = self.block(params, hidden)
+        return split_table.search(function, block, self.vocab_size, per_token, self._placement)
 
     def _refuse_misshapen(self, params: Params) -> None:
         """The table may be padded, and the bias may be missing."""
@@ -119,4 +124,6 @@ class Smoothed(Full):
     smoothing: float = static()
 
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
-        return self._cross_entropy(params, tokens, label_smoothing=self.smoothing)
+        return self._cross_entropy(
+            params, tokens, z_loss=self.z_loss or None, label_smoothing=self.smoothing
+        )

@@ -39,6 +39,25 @@ def check_label_smoothing(value: Any) -> Option:
     return _check("label_smoothing", value, 0.0, lambda x: 0 <= x <= 1, "from 0 to 1")
 
 
+def check_beta(value: Any) -> Option:
+    """The teacher's share of a mixture lies strictly between 0 and 1."""
+    bounds = "above 0 and below 1 (linear_kl gives the limits)"
+    return _check("beta", value, math.nan, lambda x: 0 < x < 1, bounds)
+
+
+def check_max_memory(value: Any) -> int | None:
+    """A budget is a static number of bytes, such as `300_000_000` or `3e8`."""
+    if value is None:
+        return None
+    require(
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and 0 <= float(value) < math.inf,
+        f"max_memory must be None or a number of bytes (static under jit), not {value!r}.",
+    )
+    return int(value)
+
+
 def check_sampling_temperature(values: Any) -> Any:
     """A temperature to sample at, or one for each row, is at least 0. It is never None."""
     return _check_each("temperature", values, lambda x: x >= 0, "at least 0")

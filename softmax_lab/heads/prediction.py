@@ -168,7 +168,7 @@ def _pruned_top_k(k: int, head: Any, params: Any, hidden: Hidden, exclusion: Exc
         return _where_needed(~is_proved[:, None], streamed, found)
 
     shared, per_token = (head, params, exclusion.mask), (hidden, exclusion.lists)
-    return token_tiles.on_each_device(search, shared, per_token, SEARCH_TOKENS)
+    return token_tiles.on_each_device(search, shared, per_token, SEARCH_TOKENS, head._placement)
 
 
 @_pruned_top_k.defjvp
@@ -183,7 +183,8 @@ def _descend(head: Any, params: Any, hidden: Hidden, key: PRNGKeyArray) -> Ids:
         own_key = jax.random.fold_in(key, number)
         return head._prediction_shortcuts().descend(head, params, hidden, own_key)
 
-    return token_tiles.on_each_device(descend, (head, params, key), hidden, DESCENT_TOKENS)
+    shared = head, params, key
+    return token_tiles.on_each_device(descend, shared, hidden, DESCENT_TOKENS, head._placement)
 
 
 def _streamed_sample(

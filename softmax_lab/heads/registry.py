@@ -47,7 +47,7 @@ HEADS: variants.Registry[Head] = variants.Registry(
 MAX_DIM = 2**24
 _LONGEST_LITERAL = 64
 _SETTINGS = (bool, int, float, int | None, float | None, tuple[int, ...] | None)
-_SWITCHED_OFF = (("soft_cap", None), ("z_loss", 0.0))
+_SWITCHED_OFF = (("soft_cap", None), ("z_loss", 0.0), ("max_memory", None))
 """Left out of `head.spec`, which is part of a stored head's layout: see `serialization`."""
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from softmax_lab import online_softmax
 from softmax_lab.heads.base import Head, Hidden, Params
 from softmax_lab.heads.initializers import log_table
 from softmax_lab.heads.kernels.blocks import Block
@@ -208,7 +209,8 @@ class Blackout(FromProposal):
     ) -> PerToken:
         sample_logits = _without_hits(sample_logits, targets, samples)
         # The largest logit comes off first, or it could round the corrections away.
-        peak = jnp.maximum(_peak(sample_logits), jax.lax.stop_gradient(target_logits))
+        peak = online_softmax.peak_of(sample_logits, axis=1)
+        peak = jnp.maximum(peak, jax.lax.stop_gradient(target_logits))
         return blackout_loss(
             target_logits - peak - self.log_q[targets],
             sample_logits - peak[:, None] - self.log_q[samples],
@@ -220,13 +222,8 @@ def _without_hits(logits: PerSample, targets: Array, samples: Array) -> PerSampl
     return jnp.where((samples == targets[:, None]) | (samples < 0), -jnp.inf, logits)
 
 
-def _peak(logits: Array) -> Array:
-    """The greatest along the last axis, as a constant. It is finite even if all are −∞."""
-    return jax.lax.stop_gradient(logits.max(axis=-1, initial=jnp.finfo(logits.dtype).min))
-
-
 def _log_sum_exp(logits: PerSample, weights: Weights = 1.0) -> tuple[PerToken, PerToken]:
     """`log Σ_j w_j exp z_j`, as two terms, since a large first one would swallow the second."""
-    peak = _peak(logits)
+    peak = online_softmax.peak_of(logits, axis=1)
     total = jnp.sum(weights * jnp.exp(logits - peak[:, None]), axis=1)
-    return peak, jnp.log(jnp.where(total == 0, 1, total))
+    return peak, online_softmax.log_total(total)

@@ -15,7 +15,7 @@ from softmax_lab.heads.initializers import log_table
 from softmax_lab.heads.kernels import gathered
 from softmax_lab.heads.kernels.blocks import Block, centered
 from softmax_lab.heads.options import check_soft_cap
-from softmax_lab.heads.tokens import Tokens
+from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary import proposals
 from softmax_lab.heads.vocabulary.counts import unigram
 
@@ -47,10 +47,10 @@ class Sampled(Full):
         """Each token's loss. Any finite value will do where the target is -1."""
         raise NotImplementedError
 
-    def candidates(self, targets: Targets, key: Key) -> Int[Array, " candidates"]:
+    def candidates(self, tokens: Tokens, key: Key) -> Int[Array, " candidates"]:
         """The targets, then the samples: all the words that a loss reads. -1 pads."""
         assert key is not None
-        return jnp.concatenate([targets, self.draw(targets, key)])
+        return jnp.concatenate([tokens.targets, self.draw(tokens.weighted_targets, key)])
 
     def loss_on_rows(self, rows: Params, tokens: Tokens, candidates: Array) -> Float[Array, ""]:
         """The loss, given the `"embedding"` and any `"bias"` of each candidate."""
@@ -68,14 +68,14 @@ class Sampled(Full):
         target_logits = block.logits(of_targets, target_biases, None)
         sample_logits = block.logits(of_samples, sample_biases, None)
         losses = self.token_losses(target_logits, sample_logits, targets, samples)
-        return jnp.sum(shares * jnp.where(targets < 0, 0, losses))
+        return weighted_losses(shares, jnp.where(targets < 0, 0, losses)).sum()
 
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
-        candidates = self.candidates(tokens.targets, key)
+        candidates = self.candidates(tokens, key)
         return self.loss_on_rows(_rows(params, candidates), tokens, candidates)
 
     def batch_grad(self, params: Params, tokens: Tokens, key: Key) -> tuple[Array, tuple[Any, Any]]:
-        candidates = self.candidates(tokens.targets, key)
+        candidates = self.candidates(tokens, key)
 
         def loss(rows: Params, hidden: Array) -> Array:
             return self.loss_on_rows(rows, tokens._replace(hidden=hidden), candidates)

@@ -14,12 +14,13 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from softmax_lab.errors import require
+from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Key, Params, static
 from softmax_lab.heads.full import Full
 from softmax_lab.heads.initializers import log_table
-from softmax_lab.heads.kernels import fused, gathered, routing
+from softmax_lab.heads.kernels import gathered, routing
 from softmax_lab.heads.options import check_soft_cap
-from softmax_lab.heads.tokens import Tokens
+from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary.counts import unigram
 
 MAX_STRENGTH = 1e30
@@ -79,8 +80,7 @@ class SelfNormalized(Full):
     alpha: float = static()
 
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
-        blocks, size = [self.block(params, tokens.hidden)], self.vocab_size
-        return fused.loss(blocks, tokens.targets, tokens.shares, z_loss=self.alpha, words=size)
+        return self._cross_entropy(params, tokens, z_loss=self.alpha)
 
 
 class InfrequentNormalization(Full):
@@ -93,7 +93,7 @@ class InfrequentNormalization(Full):
 
     def batch_loss(self, params: Params, tokens: Tokens, key: Key) -> Array:
         assert key is not None
-        chosen = fraction_of(tokens.targets >= 0, self.gamma, key)
+        chosen = fraction_of(tokens.weighted_targets >= 0, self.gamma, key)
         others = tokens._replace(targets=jnp.where(chosen, -1, tokens.targets))
         return self._normalized_loss(params, tokens, chosen) - self._logit_sum(params, others)
 
@@ -107,10 +107,10 @@ class InfrequentNormalization(Full):
         places = routing.where(chosen).order
         if not jax.export.is_symbolic_dim(chosen.size):
             places = places[: math.ceil(chosen.size * self.gamma * (1 + 1e-6)) + 1]  # For rounding.
-        block = self.block(params, routing.take(tokens.hidden, places))
         targets = routing.take(tokens.targets, places, fill=-1)
-        softmax = fused.Softmax([block], targets, words=self.vocab_size)
-        return fused.total_loss([softmax], routing.take(tokens.shares, places), token_loss)
+        softmax = self._softmax(params, routing.take(tokens.hidden, places), targets)
+        shares = routing.take(tokens.shares, places)
+        return fused.total_loss([softmax], shares, self._placement, token_loss)
 
     def _logit_sum(self, params: Params, tokens: Tokens) -> Array:
         """`Σ share · z_y` over the tokens that have a target."""
@@ -119,4 +119,4 @@ class InfrequentNormalization(Full):
             lambda table: gathered.take_rows(table, tokens.targets), (block.table, block.bias)
         )
         products, _ = gathered.products(tokens.hidden, vectors, vectors[:0])
-        return jnp.sum(tokens.shares * block.logits(products, biases, None))
+        return weighted_losses(tokens.shares, block.logits(products, biases, None)).sum()

@@ -186,7 +186,7 @@ def balanced_bases(of_hidden: Square, of_words: Square, rank: int) -> tuple[Squa
 )
 @jax.default_matmul_precision("highest")
 def _build(
-    embedding: Array, hidden: Array, bias: Array | None, *, rank: int, candidates: int
+    embedding: Array, hidden: Array, bias: Array | None, *, rank: int, candidates: int, **_: Any
 ) -> tuple[Shortlist, Array]:
     embedding, hidden = lax.stop_gradient((embedding, hidden))
     words, dim = embedding.shape
@@ -226,7 +226,9 @@ def _moments(rows: Float[Array, "rows dim"], counts: Array) -> tuple[Float[Array
 
 
 @functools.partial(compiled, static_argnames="k")
-def _top_k(index: Shortlist, embedding: Any, hidden: Any, *, k: int) -> tuple[Array, Array]:
+def _top_k(
+    index: Shortlist, embedding: Any, hidden: Any, *, k: int, **_: Any
+) -> tuple[Array, Array]:
     table, words, (dim,) = jnp.asarray(embedding), index.vocab_size, index.mean.shape
     require(
         table.shape == (words, dim),

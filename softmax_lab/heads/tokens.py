@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -26,13 +28,19 @@ class Tokens(NamedTuple):
     """A flat batch, as a head's `batch_loss` and `batch_grad` receive it.
 
     A masked position has target −1, share 0 and a zero hidden vector. Every other target lies in
-    the vocabulary. The loss is `Σ share · loss`.
+    the vocabulary. The loss is `Σ share · loss`. Where the weights are being differentiated, a
+    position of weight 0 keeps its target, since its loss is that weight's gradient.
     """
 
     hidden: Float[Array, "tokens dim"]
     targets: Int[Array, " tokens"]
     shares: Float[Array, " tokens"]
-    """The weights over their sum."""
+    """The weights over the sum of their magnitudes."""
+
+    @property
+    def weighted_targets(self) -> Int[Array, " tokens"]:
+        """The targets, with −1 wherever the share is 0. Only these may affect what is sampled."""
+        return jnp.where(self.shares != 0, self.targets, -1)
 
 
 def flatten(
@@ -40,7 +48,7 @@ def flatten(
 ) -> Tokens:
     """Flattens and masks a batch. A target past the vocabulary gets a share of NaN.
 
-    Unless `mean`, the shares are the weights themselves. So they are if the weights sum to zero.
+    Unless `mean`, the shares are the weights themselves. So they are if all weights are zero.
     """
     hidden, targets = check_hidden(hidden, dim), check_ids(targets, "targets")
     shape = hidden.shape[:-1]
@@ -51,15 +59,32 @@ def flatten(
         and all(ours in (1, theirs) for ours, theirs in zip(weights.shape, shape, strict=False)),
         f"weights must have the shape of the batch, {shape}, not {weights.shape}.",
     )
-    live = (targets >= 0) & (weights != 0)
+    has_a_loss = (targets < vocab_size) & jnp.isfinite(hidden).all(axis=-1)
+    live = (targets >= 0) & ((weights != 0) | (_is_differentiated(weights) & has_a_loss))
     shares = jnp.where(live, weights, 0)
     if mean:
-        total = shares.sum()
+        total = jnp.abs(shares).sum()
         shares /= jnp.where(total == 0, 1, total)
     shares *= jnp.where(live & (targets >= vocab_size), jnp.nan, 1)
     targets = jnp.where(live, jnp.minimum(targets, vocab_size - 1), -1)
     hidden = jnp.where(live[..., None], hidden, 0)
     return Tokens(to_rows(hidden, shape), to_rows(targets, shape), to_rows(shares, shape))
+
+
+def weighted_losses(weights: Array, losses: Array) -> Array:
+    """`weights · losses`, which is 0 where the weight is, even if the loss is not finite."""
+    return weights * jnp.where((weights != 0) | jnp.isfinite(losses), losses, 0)
+
+
+@jax.custom_jvp
+def _is_differentiated(weights: Array) -> Array:
+    """Whether a derivative in `weights` is being taken. JAX calls the rule below only then."""
+    return jnp.array(False)
+
+
+@_is_differentiated.defjvp
+def _it_is(*_: Any) -> Any:
+    return jnp.array(True), np.zeros((), jax.dtypes.float0)
 
 
 def check_hidden(hidden: Any, dim: int, name: str = "hidden") -> Array:

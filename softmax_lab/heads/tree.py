@@ -24,7 +24,7 @@ from softmax_lab.heads.kernels.precision import linear, precise
 from softmax_lab.heads.kernels.selection import Found
 from softmax_lab.heads.kernels.streaming import WordScorer
 from softmax_lab.heads.prediction import Shortcuts
-from softmax_lab.heads.tokens import Tokens
+from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary import clustering, trees
 from softmax_lab.heads.vocabulary.counts import by_frequency, inverse, unigram
 
@@ -131,7 +131,7 @@ class Tree(Head):
         (edges, rows), sizes = self._paths(tokens.targets), self._sizes(tokens.targets.size)
 
         def loss(logits: Array) -> Array:
-            return -jnp.sum(tokens.shares * path_log_prob(logits, edges))
+            return weighted_losses(tokens.shares, -path_log_prob(logits, edges)).sum()
 
         value, by_logits = jax.value_and_grad(loss)(row_products.products(nodes, rows, sizes))
         by_hidden, by_nodes, by_bias = row_products.sparse_gradients(nodes, rows, sizes, by_logits)

@@ -1,5 +1,7 @@
 """A linear layer with every option of the exact loss, and its slow float64 twin."""
 
+import functools
+
 import numpy as np
 from scipy import special
 
@@ -25,11 +27,15 @@ def logits(hidden, table, bias=None, soft_cap=None, temperature=1, layout="vd", 
 
 
 def token_stats(hidden, embedding, targets, **options):
-    z, live = logits(hidden, embedding, **options), targets >= 0
-    log_p = special.log_softmax(z, axis=-1)
-    log_prob = np.take_along_axis(log_p, np.where(live, targets, 0)[..., None], -1)[..., 0]
-    floats = log_prob, special.logsumexp(z, axis=-1), special.entr(np.exp(log_p)).sum(-1)
-    return *(np.where(live, x, 0) for x in floats), np.where(live, z.argmax(-1), -1)
+    z = logits(hidden, embedding, **options)
+    lists, log_p = targets.reshape(*z.shape[:-1], -1), special.log_softmax(z, axis=-1)
+    log_prob = np.where(lists >= 0, np.take_along_axis(log_p, np.maximum(lists, 0), -1), 0)
+    floats, live = (
+        (special.logsumexp(z, -1), special.entr(np.exp(log_p)).sum(-1)),
+        lists.max(-1) >= 0,
+    )
+    rest = *(np.where(live, x, 0) for x in floats), np.where(live, z.argmax(-1), -1)
+    return log_prob.reshape(targets.shape), *rest
 
 
 def linear_cross_entropy(
@@ -50,6 +56,7 @@ def linear_kl(
     weights=1,
     reduction="mean",
     reverse=False,
+    beta=None,
     **options,
 ):
     theirs = {k[8:]: options.pop(k) for k in list(options) if k.startswith("teacher_")}
@@ -57,9 +64,16 @@ def linear_kl(
     p = special.softmax(logits(hidden, embedding, **options), axis=-1)
     q = special.softmax(logits(teacher_hidden, teacher_embedding, **theirs), axis=-1)
     losses = special.rel_entr(*((p, q) if reverse else (q, p))).sum(-1)
+    if beta is not None:
+        m = beta * q + (1 - beta) * p
+        losses = (beta * special.rel_entr(q, m) + (1 - beta) * special.rel_entr(p, m)).sum(-1)
     return reduced(losses, weights * np.ones(losses.shape), reduction)
+
+
+linear_jsd = functools.partial(linear_kl, beta=0.5)
 
 
 def reduced(losses, weights, reduction):
     losses = weights * np.where(weights != 0, losses, 0)
-    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[reduction]
+    mean = losses.sum() / np.abs(weights).sum()
+    return {"none": losses, "sum": losses.sum(), "mean": mean}[reduction]

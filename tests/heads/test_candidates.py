@@ -44,6 +44,12 @@ def test_the_loss_leaves_out_twins_of_the_positive_and_has_true_gradients():
     assert_gradient(mean_loss, point, grads)
 
 
+def test_an_item_that_is_left_out_may_hold_nan():
+    gradient, junk = jax.jit(jax.value_and_grad(ours, (0, 1, 2))), ITEMS.copy()
+    junk[np.isposinf(LOG_Q)] = np.nan
+    assert_close(gradient(QUERIES, junk, 0.7), gradient(QUERIES, ITEMS, 0.7), 0)
+
+
 def test_ids_that_differ_only_past_32_bits_are_different_items():
     assert_close(ours(QUERIES, ITEMS, 1.0, "none", IDS << 40), losses(QUERIES, ITEMS, 1.0))
 

@@ -8,6 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from softmax_lab import heads, optim
@@ -53,25 +54,61 @@ def test_the_exact_loss_holds_a_bounded_share_of_the_logits():
 
 @on_cpu
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_no_option_holds_the_logits_or_transposes_the_table(dtype):
+def test_no_option_breaks_a_budget_or_transposes_the_table(dtype):
     tokens, words, dim = 60, 2_000_000, 256
     (hidden, targets), kernel = batch(tokens, dim), jax.ShapeDtypeStruct((dim, words), jnp.float32)
 
     def loss(hidden, kernel, targets):
-        options = {"layout": "dv", "soft_cap": 30.0, "vocab_size": words - 3}
+        options = {"layout": "dv", "soft_cap": 30.0, "vocab_size": words - 3, "max_memory": 1e8}
         return heads.token_stats(hidden.astype(dtype), kernel, targets, **options).entropy.sum()
 
-    gradient = jax.jit(jax.grad(loss, (0, 1)))
-    assert temporary(gradient, hidden, kernel, targets) < tokens * words * 4 / 4
+    assert temporary(jax.jit(jax.grad(loss, (0, 1))), hidden, kernel, targets) < 1e8
+
+
+@on_cpu
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("budget", [20e6, 150e6, 600e6])
+def test_the_loss_keeps_within_its_budget(dtype, budget):
+    hidden, table = (jax.ShapeDtypeStruct((rows, 256), dtype) for rows in (2048, 100_000))
+    loss = functools.partial(heads.linear_cross_entropy, max_memory=budget)
+    assert temporary(jax.jit(jax.grad(loss, (0, 1))), hidden, table, batch(2048, 1)[1]) < budget
+
+
+@on_cpu
+def test_distillation_holds_neither_the_logits_nor_a_vector_for_each_listed_word():
+    tokens, words, dim, k = 4096, 100_000, 256, 128
+    (hidden, _), (table, _) = batch(tokens, dim), batch(words, dim)
+    ids = jax.ShapeDtypeStruct((tokens, k), jnp.int32)
+    top_k = jax.grad(lambda *x: heads.token_stats(*x).log_prob.sum(), (0, 1))
+    assert temporary(jax.jit(top_k), hidden, table, ids) < tokens * k * dim * 4 / 4
+    jsd = jax.jit(jax.grad(heads.linear_jsd, (0, 1)))
+    assert temporary(jsd, hidden, table, hidden, table) < tokens * words * 4 / 4
+
+
+@on_cpu
+@pytest.mark.parametrize("mapped", [jax.vmap, lambda f: functools.partial(jax.lax.map, f)])
+def test_a_mapped_loss_keeps_no_gradient_of_the_table_for_each_row(mapped):
+    rows = jax.ShapeDtypeStruct((16, 512, 2048), jnp.float32), jax.ShapeDtypeStruct((16, 512), "i")
+
+    def with_optax(hidden, table, targets):
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets).mean()
+
+    def memory(loss):
+        def total(table, *rows):
+            return mapped(lambda row: loss(row[0], table, row[1]))(rows).sum()
+
+        return temporary(jax.jit(jax.grad(total, (0, 1))), batch(128_256, 2048)[0], *rows)
+
+    assert memory(heads.linear_cross_entropy) <= memory(with_optax)
 
 
 def test_the_loops_follow_the_platform_that_is_compiled_for():
     (hidden, targets), table = batch(8192, 128), jax.ShapeDtypeStruct((256_000, 128), jnp.bfloat16)
     traced = jax.jit(jax.grad(heads.linear_cross_entropy, 1)).trace(hidden, table, targets)
     for_cpu, for_gpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda"))
-    cpu_chunk, gpu_chunk = "<2048x256xf32>", "<2048x8192xf32>"
+    cpu_chunk, gpu_tile = "<2048x256xf32>", "<2048x256000xf32>"
     assert cpu_chunk in for_cpu and cpu_chunk not in for_gpu
-    assert gpu_chunk in for_gpu and gpu_chunk not in for_cpu
+    assert gpu_tile in for_gpu and gpu_tile not in for_cpu
 
 
 @pytest.mark.parametrize(

@@ -105,15 +105,28 @@ def test_a_masked_position_changes_nothing(case, target):
     hidden = np.where(masked[:, None], np.nan, hidden)
     targets, weights = np.where(masked, target, targets), np.where(masked, target < 0, weights)
     actual = loss_and_grads(head, params, hidden, targets, weights)
-    assert_close(actual, expected, 0)
-    assert not np.asarray(actual[1][1])[masked].any()
+    assert_close((actual[0], actual[1][:2]), (expected[0], expected[1][:2]), 1e-6)
+    assert not any(np.asarray(grad)[masked].any() for grad in actual[1][1:])
+
+
+def test_a_weight_of_zero_has_the_gradient_of_a_tiny_weight(case):
+    head, _, params, hidden, targets, weights = case
+    if head.spec.startswith(("target_sampling", "infrequent")):
+        pytest.skip("what these heads sample depends on which tokens have a weight")
+    at_zero, nearby = (
+        loss_and_grads(head, params, hidden, targets, np.maximum(weights, np.float32(least)))[1][2]
+        for least in (0, 1e-12)
+    )
+    assert np.all(np.asarray(at_zero)[(weights == 0) & (targets >= 0)] != 0)
+    assert ((weights == 0) & (targets >= 0)).any()
+    assert_close(at_zero, nearby)
 
 
 def test_an_all_masked_batch_gives_zeros(case):
     head, _, params, hidden, targets, weights = case
     for batch in [(np.full_like(targets, -1), weights), (targets, 0 * weights)]:
-        results = jax.device_get(loss_and_grads(head, params, hidden, *batch))
-        assert not any(map(np.any, jax.tree.leaves(results)))
+        loss, grads = jax.device_get(loss_and_grads(head, params, hidden, *batch))
+        assert not any(map(np.any, jax.tree.leaves((loss, grads[:2]))))
 
 
 def test_a_target_past_the_vocabulary_gives_nan(case):

@@ -1,4 +1,4 @@
-"""`linear_cross_entropy`, `token_stats` and `linear_kl` against float64, under both back ends."""
+"""The exact losses and `token_stats` against float64, under every schedule."""
 
 import functools
 
@@ -10,21 +10,17 @@ import pytest
 from scipy import special
 
 from softmax_lab import heads
+from softmax_lab.heads.fused import sums
 from softmax_lab.heads.kernels import tiling
 from tests.heads import exact_cases, small_tiles
 from tests.heads.cases import assert_close, assert_gradient
 from tests.heads.exact_cases import BATCH, DIM, ROWS, WORDS, layer
 from tests.heads.oracles import float64
 
-BACK_ENDS = {
-    "cpu": small_tiles.CPU._replace(worth_skipping=0),
-    "accelerator": small_tiles.ACCELERATOR,
-}
 
-
-@pytest.fixture(params=BACK_ENDS)
-def back_end(request):
-    with small_tiles.tiles(BACK_ENDS[request.param]):
+@pytest.fixture(params=small_tiles.SCHEDULES)
+def schedule(request):
+    with small_tiles.tiles(*small_tiles.SCHEDULES[request.param]):
         yield request.param
 
 
@@ -37,10 +33,13 @@ def random_call(name, seed):
     if name == "linear_cross_entropy":
         options |= {"weights": weights, "z_loss": 0.1, "label_smoothing": 0.2}
     teacher_hidden, teacher_table, teacher_bias, *_ = layer(seed + 1, dim=5)
-    if name == "linear_kl":
-        options |= {"weights": weights}
-        fixed |= {"reverse": True, "teacher_layout": "dv", "teacher_soft_cap": 4.0}
-        fixed |= {"teacher_bias": teacher_bias}
+    if has_teacher := name in ("linear_kl", "linear_jsd"):
+        options |= {"weights": weights} | ({"beta": 0.3} if name == "linear_jsd" else {})
+        fixed |= {"reverse": True} if name == "linear_kl" else {}
+        fixed |= {"teacher_layout": "dv", "teacher_soft_cap": 4.0, "teacher_bias": teacher_bias}
+    if name == "token_stats" and seed % 2 == 0:  # Three ids a position, with gaps and repeats.
+        targets = np.stack([targets, layer(seed + 1)[3], targets[:, :1] + 0 * targets], axis=-1)
+        targets[0, :2] = -1
     # Seed 0 takes every option, and the others about half of them.
     options, fixed = (
         {k: v for k, v in own.items() if seed == 0 or rng.random() < 0.5}
@@ -50,7 +49,7 @@ def random_call(name, seed):
         table[WORDS:] = bias[WORDS:] = teacher_table[WORDS:] = np.nan
     if name != "token_stats":
         fixed["reduction"] = ("mean", "none", "sum")[seed % 3]
-    if name == "linear_kl":
+    if has_teacher:
         teacher_table = teacher_table.T if "teacher_layout" in fixed else teacher_table
         fixed |= {"teacher_hidden": teacher_hidden, "teacher_embedding": teacher_table}
     else:
@@ -72,12 +71,13 @@ def mixed(results):
 
 CALLS = [("linear_cross_entropy", seed) for seed in range(6)]
 CALLS += [(name, seed) for name in ("token_stats", "linear_kl") for seed in range(4)]
+CALLS += [("linear_jsd", seed) for seed in range(3)]
 
 
 @pytest.mark.parametrize(("name", "seed"), CALLS)
-def test_values_and_gradients_match_float64_over_mixes_of_the_options(back_end, name, seed):
+def test_values_and_gradients_match_float64_over_mixes_of_the_options(schedule, name, seed):
     free, fixed = random_call(name, seed)
-    in_bfloat16 = (seed + (back_end == "cpu")) % 3 == 0
+    in_bfloat16 = (seed + len(schedule)) % 3 == 0
     if in_bfloat16:  # The oracle gets the same rounded inputs, so the values must still agree.
         free |= {k: free[k].astype(jnp.bfloat16) for k in ("hidden", "embedding")}
 
@@ -113,7 +113,7 @@ def exact_loss_and_grads(hidden, table, bias, targets, weights):
         np.arange(len(table)) == targets[..., None],
     )
     others = np.where(is_target, 0, special.softmax(z, axis=-1))
-    shares = weights * (targets >= 0) / np.sum(weights * (targets >= 0))
+    shares = weights * (targets >= 0) / np.sum(np.abs(weights) * (targets >= 0))
     by_logits = shares[..., None] * (others - is_target * others.sum(-1, keepdims=True))
     by_logits, rows = by_logits.reshape(-1, len(table)), hidden.reshape(-1, table.shape[1])
     odds = special.logsumexp(np.where(is_target, -np.inf, z), -1) - np.sum(z, -1, where=is_target)
@@ -136,7 +136,7 @@ def with_optax(hidden, table, bias, targets, weights):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_confident_tokens_lose_no_more_digits_than_with_optax(back_end, dtype):
+def test_confident_tokens_lose_no_more_digits_than_with_optax(schedule, dtype):
     _, table, bias, targets, _ = layer()
     table, targets = table / np.linalg.norm(table, axis=1, keepdims=True), np.abs(targets) % WORDS
     for margin in (1, 10, 30, 100, 200):
@@ -158,7 +158,7 @@ def test_a_confident_bfloat16_token_pulls_its_row_the_right_way():
 
 
 @pytest.mark.parametrize("live", [0, 1, 2, 4, 8, 15, 17, 24])
-def test_no_token_is_dropped_whatever_share_is_masked(back_end, live):
+def test_no_token_is_dropped_whatever_share_is_masked(schedule, live):
     hidden, table, bias, targets, weights = layer()
     kept = np.random.default_rng(live).permutation(targets.size).reshape(BATCH) < live
     targets, weights = np.where(kept, np.abs(targets) % WORDS, -1), 0.5 + np.abs(weights)
@@ -172,7 +172,7 @@ def test_no_token_is_dropped_whatever_share_is_masked(back_end, live):
 
 @pytest.mark.parametrize("shift", [1e8, -1e8])
 @pytest.mark.parametrize("through", ["bias", "table"])
-def test_a_shift_of_all_logits_changes_nothing(back_end, through, shift):
+def test_a_shift_of_all_logits_changes_nothing(schedule, through, shift):
     hidden, table, bias, targets, weights = layer()
     if through == "bias":
         bias = np.float32(shift + 8 * (np.arange(ROWS) % 2))
@@ -185,7 +185,7 @@ def test_a_shift_of_all_logits_changes_nothing(back_end, through, shift):
 
 
 @pytest.mark.parametrize("ban", [-np.inf, np.finfo("f").min])
-def test_banned_words_are_as_good_as_absent(back_end, ban):
+def test_banned_words_are_as_good_as_absent(schedule, ban):
     hidden, table, bias, targets, _ = layer()
     kept = np.arange(ROWS) >= 21  # More than a whole chunk is banned.
     targets = np.where(targets < 0, -1, targets % 19)
@@ -195,8 +195,9 @@ def test_banned_words_are_as_good_as_absent(back_end, ban):
             hidden, table[kept], targets, bias=bias[kept], label_smoothing=0.1, **options
         ),
         exact_cases.token_stats(hidden, table[kept], targets, bias=bias[kept], **options)[:3],
-        exact_cases.linear_kl(
-            hidden, table[kept], theirs, their_table[kept], bias=bias[kept], **options
+        *(
+            divergence(hidden, table[kept], theirs, their_table[kept], bias=bias[kept], **options)
+            for divergence in (exact_cases.linear_kl, exact_cases.linear_jsd)
         ),
     )
     banned, targets = np.where(kept, bias, ban), np.where(targets < 0, -1, targets + 21)
@@ -216,11 +217,12 @@ def everything(free, targets, theirs, their_table, their_bias):
         heads.linear_cross_entropy(hidden, table, targets, label_smoothing=0.1, **options),
         heads.token_stats(hidden, table, targets, **options)[:3],
         heads.linear_kl(hidden, table, theirs, their_table, teacher_bias=their_bias, **options),
+        heads.linear_jsd(hidden, table, theirs, their_table, teacher_bias=their_bias, **options),
     )
     return sum(map(mixed, results)), results
 
 
-def test_a_banned_target_has_an_infinite_loss_and_finite_gradients(back_end):
+def test_a_banned_target_has_an_infinite_loss_and_finite_gradients(schedule):
     hidden, table, bias, targets, weights = layer()
     bias[targets.max()] = -np.inf
     loss, grads = loss_and_grads(hidden, table, bias, targets, 1 + np.abs(weights))
@@ -256,21 +258,60 @@ def test_a_target_that_is_no_word_gives_nan_however_wide(wide):
     assert np.isnan(stats.log_prob[0]) and stats.entropy[0] == pytest.approx(np.log(3))
 
 
+def test_a_weight_of_zero_has_its_tokens_loss_as_its_gradient(schedule):
+    (hidden, table, _, targets, _), teacher = layer(), layer(1)[:2]
+    for name, rest in [("linear_cross_entropy", [targets]), ("linear_jsd", teacher)]:
+        loss = functools.partial(getattr(heads, name), hidden, table, *rest, reduction="sum")
+        grad = jax.jit(jax.grad(lambda weights, loss=loss: loss(weights=weights)))(np.zeros(BATCH))
+        assert_close(grad, getattr(exact_cases, name)(hidden, table, *rest, reduction="none"))
+
+
+def test_weights_that_cancel_give_a_mean_over_their_magnitudes():
+    weights, table = np.float32([0.1, 0.2, -0.3, 0.7, -0.6, -0.1]), np.log([[1], [3]], dtype="f")
+    targets = np.int32(weights < 0)
+    loss = heads.linear_cross_entropy(np.ones((6, 1), "f"), table, targets, weights=weights)
+    assert loss == pytest.approx((np.log(4) - np.log(4 / 3)) / 2)
+
+
+def test_a_listed_id_that_is_no_word_gives_nan_and_spares_its_neighbours():
+    hidden, table = np.ones((3, 1), "f"), np.log([[1], [3]], dtype="f")
+    stats = heads.token_stats(hidden, table, np.int32([[2, 1], [-1, 0], [-1, -100]]))
+    expected = [[np.nan, np.log(0.75)], [0, np.log(0.25)], [0, 0]]
+    np.testing.assert_allclose(stats.log_prob, expected, 1e-6)
+    assert stats.argmax.tolist() == [1, 1, -1]
+
+
+@pytest.mark.parametrize("beta", [0, 1, -0.1, np.nan])
+def test_a_mixture_needs_both_sides(beta):
+    with pytest.raises(ValueError, match="beta must be above 0 and below 1"):
+        heads.linear_jsd(*layer()[:2], *layer(1)[:2], beta=beta)
+
+
+@pytest.mark.parametrize("budget", [0, 3000, 20_000])
+def test_no_budget_changes_the_result(budget):
+    hidden, table, bias, targets, weights = layer()
+
+    def loss(hidden, table, bias):
+        return heads.linear_cross_entropy(hidden, table, targets, bias, weights, max_memory=budget)
+
+    actual = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(hidden, table, bias)
+    assert_close(actual, exact_loss_and_grads(hidden, table, bias, targets, weights))
+
+
 def test_the_teacher_is_constant():
     (hidden, table, *_), teacher = layer(), layer(1)[:2]
     grads = jax.jit(jax.grad(heads.linear_kl, (2, 3)))(hidden, table, *teacher)
     assert not any(np.any(grad) for grad in grads)
 
 
-def test_second_derivatives_are_true():
+def test_second_derivatives_are_true(schedule):
     hidden, table, bias, targets, weights = layer()
 
     def squared_gradient(gradient, hidden, table, weights):
         return (gradient(hidden, table, bias, targets, weights)[1][1] ** 2).sum()
 
-    with small_tiles.tiles(small_tiles.CPU):
-        ours = jax.grad(functools.partial(squared_gradient, loss_and_grads), (0, 1, 2))
-        grads = jax.jit(ours)(hidden, table, weights)
+    ours = jax.grad(functools.partial(squared_gradient, loss_and_grads), (0, 1, 2))
+    grads = jax.jit(ours)(hidden, table, weights)
     oracle = functools.partial(squared_gradient, exact_loss_and_grads)
     assert_gradient(oracle, (hidden, table, weights), grads)
 
@@ -289,6 +330,8 @@ def test_second_derivatives_are_true():
         ({"vocab_size": ROWS + 1}, "vocab_size must be from 1"),
         ({"vocab_size": 0}, "vocab_size must be from 1"),
         ({"vocab_size": 3.5}, "vocab_size must be integers"),
+        ({"max_memory": -1}, "max_memory must be"),
+        ({"max_memory": "1GB"}, "max_memory must be"),
         ({"vocab_axis": "model"}, "vocab_axis is 'model'"),
         ({"bias": np.zeros(WORDS, "f")}, "bias must have shape"),
         ({"weights": np.ones(BATCH[1], "f")}, "weights must have the shape"),
@@ -308,7 +351,7 @@ def test_tables_of_different_sizes_need_a_vocab_size():
     assert_close(*(m.linear_kl(*arrays, vocab_size=WORDS) for m in (heads, exact_cases)))
 
 
-def test_the_real_tiles_give_the_same_numbers():
+def test_the_real_tiles_give_the_same_numbers(monkeypatch):
     """At a size where the table is several chunks, and the masked tokens are worth skipping."""
     rng, tokens, words = np.random.default_rng(0), 2300, 60_001
     hidden, table, bias = (
@@ -325,7 +368,11 @@ def test_the_real_tiles_give_the_same_numbers():
         by_hidden[token] = by_logits @ wide_table
         by_table += np.outer(by_logits, hidden[token])
     expected = [x / len(live) for x in (total, by_hidden, by_table)]
-    for limits in (tiling.CPU, tiling.ACCELERATOR):
-        with small_tiles.tiles(limits._replace(worth_skipping=2**30, narrow=0)):
+    schedules = (tiling.CPU, None), (tiling.ACCELERATOR, "word_chunks"), (tiling.ACCELERATOR, None)
+    for limits, schedule in schedules:
+        if limits.static_loops and schedule is None:
+            # A GPU sums a whole row as a tree. A CPU would add its 60,001 terms one after another.
+            monkeypatch.setattr(sums, "_in_one_pass", sums._in_two_passes)
+        with small_tiles.tiles(limits._replace(worth_skipping=2**30, narrow=0), schedule):
             loss, grads = loss_and_grads(hidden, table, bias, np.int32(targets), ones)
         assert relative_errors((loss, *grads[:2]), expected).max() < 1e-5, limits

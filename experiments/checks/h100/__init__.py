@@ -1,1 +1,1 @@
-"""Compiles for an H100 without one, and reports memory, waits for the host and traffic."""
+"""Compiles for an H100 without one, and reports modelled time, memory and traffic."""

@@ -13,6 +13,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from experiments.checks.h100.program import Program
 
+CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+"""Leaves the products to cuBLAS. Without a card, XLA cannot tune its own kernels for them."""
+
 
 @functools.cache
 def cards() -> list[Any]:
@@ -44,3 +47,8 @@ def on_one_card(tree: Any) -> Any:
 def compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Program:
     """What the compiler makes of a function of these types. `options` go to `jax.jit`."""
     return Program(jax.jit(function, **options).lower(*arguments).compile())
+
+
+def with_cublas(function: Callable[..., Any], *arguments: Any) -> Program:
+    """`compiled`, in the form that `time_model` reads."""
+    return compiled(function, *arguments, compiler_options=CUBLAS)

@@ -1,79 +1,117 @@
-"""The exact loss and its gradients at the size of Gemma 2 2B's head, on one H100 and on eight."""
+"""The exact loss and its gradients beside optax's, on one H100 and on eight."""
 
 import functools
 import sys
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType
 
 from experiments import recording
-from experiments.checks.h100 import cards
+from experiments.checks.h100 import cards, time_model
 from experiments.checks.h100.program import Program
 from experiments.sizes import size
 from experiments.speed import peers_jax
 from softmax_lab import heads
 
-TOKENS, WORDS, DIM, TEACHER_DIM = 8192, 256_000, 2304, 4608
+GEMMA = TOKENS, WORDS, DIM = 8192, 256_000, 2304
+OTHER_MODELS = {
+    "Llama 3 8B": (16_384, 128_256, 4096),
+    "Llama 3 8B, few tokens": (2048, 128_256, 4096),
+    "Qwen 2.5 0.5B": (32_768, 151_936, 896),
+    "GPT-2": (8192, 50_257, 768),
+}
 PRODUCT = 2 * TOKENS * WORDS * DIM
 """The operations in one product of the hidden vectors with the table."""
 TABLE_MB = 2 * WORDS * DIM / 1e6
-OPTIONS: dict[str, Any] = {
-    "soft_cap": 30.0,
-    "temperature": 0.7,
-    "z_loss": 1e-4,
-    "label_smoothing": 0.1,
-    "vocab_size": WORDS - 5,
-}
+OPTIONS = {"soft_cap": 30.0, "z_loss": 1e-4, "label_smoothing": 0.1}
+Loss = Callable[..., Any]
 
 
 def on_one_card(
-    loss: Callable[..., Any], *, layout: str = "vd", table: Any = jnp.bfloat16
+    loss: Loss, shape: tuple[int, int, int] = GEMMA, *, by: Any = (0, 1), layout: str = "vd"
 ) -> Program:
-    """`loss(hidden, table, targets, bias)`, with the gradients of its three floats."""
-    return cards.compiled(
-        jax.value_and_grad(loss, (0, 1, 3)),
-        cards.array((TOKENS, DIM), jnp.bfloat16),
-        cards.array((WORDS, DIM) if layout == "vd" else (DIM, WORDS), table),
-        cards.array((TOKENS,), jnp.int32),
-        cards.array((WORDS,), table),
+    """`loss(hidden, table, targets, bias)` in bfloat16, with the gradients of these arguments."""
+    tokens, words, dim = shape
+    return cards.with_cublas(
+        jax.value_and_grad(loss, by),
+        cards.array((tokens, dim), jnp.bfloat16),
+        cards.array((words, dim) if layout == "vd" else (dim, words), jnp.bfloat16),
+        cards.array((tokens,), jnp.int32),
+        cards.array((words,), jnp.bfloat16) if 3 in by else None,
     )
 
 
-def ours(layout: str = "vd", table: Any = jnp.bfloat16, **options: Any) -> Program:
-    def loss(*arrays: Any) -> Any:
-        losses = heads.linear_cross_entropy(*arrays, layout=layout, **options)
-        return jnp.sum(losses**2) if losses.ndim else losses
-
-    return on_one_card(loss, layout=layout, table=table)
+def ours(**options: Any) -> Loss:
+    return functools.partial(heads.linear_cross_entropy, **options)
 
 
-def frozen_table() -> Program:
-    hidden, table = (cards.array((rows, DIM), jnp.bfloat16) for rows in (TOKENS, WORDS))
-    gradient = jax.value_and_grad(heads.linear_cross_entropy)
-    return cards.compiled(gradient, hidden, table, cards.array((TOKENS,), jnp.int32))
+def token_stats(hidden: Any, table: Any, targets: Any, _: None) -> Any:
+    stats = heads.token_stats(hidden, table, targets)
+    hits = stats.argmax == targets
+    return jnp.sum(jnp.exp(stats.log_prob) + hits * stats.entropy + stats.log_z**2)
 
 
-def token_stats() -> Program:
-    def loss(hidden: Any, table: Any, targets: Any, bias: Any) -> Any:
-        stats = heads.token_stats(hidden, table, targets, bias=bias, soft_cap=30.0)
-        hits = stats.argmax == targets
-        return jnp.sum(jnp.exp(stats.log_prob) + hits * stats.entropy + stats.log_z**2)
-
-    return on_one_card(loss)
+def top_64(hidden: Any, table: Any, targets: Any, _: None) -> Any:
+    ids = targets[:, None] + jnp.arange(64)
+    return jnp.exp(heads.token_stats(hidden, table, ids).log_prob).sum()
 
 
-def linear_kl() -> Program:
-    shapes = (TOKENS, DIM), (WORDS, DIM), (TOKENS, TEACHER_DIM), (WORDS, TEACHER_DIM)
+def divergence(function: Loss) -> Program:
+    """From a teacher of the student's own size."""
+    arrays = [cards.array((rows, DIM), jnp.bfloat16) for rows in (TOKENS, WORDS)]
+    return cards.with_cublas(jax.value_and_grad(function, (0, 1)), *arrays, *arrays)
 
-    def loss(*arrays: Any) -> Any:
-        return heads.linear_kl(*arrays[:4], weights=arrays[4], temperature=2.0, soft_cap=30.0)
 
-    arrays = [cards.array(shape, jnp.bfloat16) for shape in shapes]
-    weights = cards.array((TOKENS,), jnp.float32)
-    return cards.compiled(jax.value_and_grad(loss, (0, 1)), *arrays, weights)
+class Case(NamedTuple):
+    """A row of the table, with its bounds on time over optax's and on temporary MB."""
+
+    loss: Loss
+    most_time: float
+    most_mb: float = 2800
+    by: tuple[int, ...] = (0, 1)
+    peer: Loss = peers_jax.plain
+    live: float = 1.0
+
+
+ONE_CARD = {
+    "`linear_cross_entropy`": Case(ours(), 1.05),
+    "With a bias": Case(ours(), 1.05, by=(0, 1, 3)),
+    "With a frozen table": Case(ours(), 1.05, by=(0,)),
+    "With a cap, z-loss and smoothing": Case(
+        ours(**OPTIONS), 1.2, 3300, peer=functools.partial(peers_jax.plain, **OPTIONS)
+    ),
+    "With three quarters of the tokens masked": Case(ours(), 0.5, live=0.25),
+    "With `max_memory=300_000_000`": Case(ours(max_memory=300_000_000), 1.45, 300),
+    "`token_stats`": Case(token_stats, 1.45, 800),
+    "`token_stats` of 64 targets a position": Case(top_64, 1.8, 1200),
+}
+
+
+def beside_optax(case: Case, shape: tuple[int, int, int] = GEMMA) -> tuple[list[Any], bool]:
+    """A row's cells, and whether it keeps its bounds."""
+    own, peer = (on_one_card(loss, shape, by=case.by) for loss in (case.loss, case.peer))
+    ms, peer_ms = time_model.milliseconds(own, live=case.live), time_model.milliseconds(peer)
+    cells = [f"{ms:.1f}", f"{peer_ms:.1f}", f"{ms / peer_ms:.2f}"]
+    cells += [f"{own.temporary_mb:,.0f}", f"{peer.temporary_mb:,.0f}", own.waits]
+    return cells, ms <= case.most_time * peer_ms and own.temporary_mb <= case.most_mb
+
+
+def compile_seconds() -> list[float]:
+    """The least time to trace and compile, with XLA's default options: ours, then optax's."""
+    arrays = [cards.array((rows, DIM), jnp.bfloat16) for rows in (TOKENS, WORDS)]
+
+    def seconds(loss: Loss) -> float:
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.jit(gradients(loss)).lower(*arrays, cards.array((TOKENS,), jnp.int32)).compile()
+        return time.perf_counter() - start
+
+    rounds = [[seconds(ours()), seconds(peers_jax.plain)] for _ in range(size(5, toy=1))]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def on_eight_cards(function: Callable[..., Any], kind: AxisType, axis: str = "model") -> Program:
@@ -97,17 +135,6 @@ def predictions(hidden: Any, table: Any, targets: Any) -> Any:
     return head.log_prob(params, hidden, targets), head.top_k(params, hidden, 10)
 
 
-# For each row: the program, and its bounds on temporary MB and on products. Peers have none.
-ONE_CARD: dict[str, tuple[Callable[[], Program], tuple[float, float] | None]] = {
-    "`linear_cross_entropy`": (ours, (400, 4)),
-    'Every option, and `layout="dv"`': (lambda: ours("dv", **OPTIONS), (400, 4)),
-    'Every option, and `reduction="none"`': (lambda: ours(reduction="none", **OPTIONS), (400, 4)),
-    "A float32 table": (lambda: ours(table=jnp.float32), (400, 4)),
-    "A frozen table": (frozen_table, (400, 3)),
-    "`token_stats`": (token_stats, (800, 4)),
-    "`linear_kl`, from a teacher twice as wide": (linear_kl, (800, 8)),
-    "optax on the logits": (lambda: on_one_card(peers_jax.plain), None),
-}
 EIGHT_CARDS: dict[str, Callable[[], Program]] = {
     "`linear_cross_entropy`, explicit axis": lambda: on_eight_cards(
         gradients(heads.linear_cross_entropy), AxisType.Explicit
@@ -125,15 +152,31 @@ EIGHT_CARDS: dict[str, Callable[[], Program]] = {
 
 
 def main() -> None:
-    rows, broken = [], []
-    for label, (build, bounds) in list(ONE_CARD.items())[: size(None, toy=1)]:
-        program = build()
-        products = program.operations / PRODUCT
-        rows.append([label, f"{program.temporary_mb:,.0f}", f"{products:.1f}", program.waits])
-        # The last chunk overlaps its neighbour, which adds a little to the products.
-        if bounds and (program.temporary_mb > bounds[0] or products > 1.02 * bounds[1]):
-            broken.append(label)
-    recording.publish_table("h100_loss", ["", "Temporary MB", "Products", "Waits"], rows)
+    header, broken = ["", "Modelled ms", "optax's", "Ratio", "Temporary MB", "optax's", "Syncs"], []
+
+    def row(label: str, case: Case, shape: tuple[int, int, int] = GEMMA) -> list[Any]:
+        cells, is_kept = beside_optax(case, shape)
+        broken.extend([] if is_kept else [label])
+        return [label, *cells]
+
+    rows = [row(*entry) for entry in list(ONE_CARD.items())[: size(None, toy=1)]]
+    for function in size((heads.linear_kl, heads.linear_jsd), toy=()):
+        own = divergence(function)
+        ms, memory = time_model.milliseconds(own), f"{own.temporary_mb:,.0f}"
+        rows.append([f"`{function.__name__}`", f"{ms:.1f}", "", "", memory, "", own.waits])
+    recording.publish_table("h100_loss", header, rows)
+
+    rows = [
+        row(f"{name}: " + " × ".join(f"{n:,}" for n in shape), Case(ours(), 1.05), shape)
+        for name, shape in size(OTHER_MODELS, toy={}).items()
+    ]
+    recording.publish_table("h100_shapes", header, rows)
+
+    own_seconds, peer_seconds = compile_seconds()
+    cells = [f"{own_seconds:.2f}", f"{peer_seconds:.2f}", f"{own_seconds / peer_seconds:.1f}"]
+    recording.publish_table(
+        "h100_compile", ["Seconds to trace and compile", "optax's", "Ratio"], [cells]
+    )
 
     rows = []
     for label, build in list(EIGHT_CARDS.items())[: size(None, toy=1)]:
@@ -143,6 +186,6 @@ def main() -> None:
         )
         if program.traffic_mb >= TABLE_MB / 8 and not label.startswith("optax"):
             broken.append(label)
-    recording.publish_table("h100_split", ["", "Temporary MB", "Traffic, MB", "Waits"], rows)
+    recording.publish_table("h100_split", ["", "Temporary MB", "Traffic, MB", "Syncs"], rows)
     if broken:
         sys.exit(f"Past a bound: {'; '.join(broken)}.")

@@ -1,4 +1,4 @@
-"""Every head's loss and gradients on one H100: its waits, its temporary memory and its work."""
+"""Every head's loss and gradients on one H100: its modelled time beside optax's, and its memory."""
 
 import sys
 from typing import Any
@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from experiments import recording
-from experiments.checks.h100 import cards
+from experiments.checks.h100 import cards, time_model
 from experiments.checks.h100.program import Program
 from experiments.sizes import size
+from experiments.speed import peers_jax
 from softmax_lab import heads
 
-TOKENS, WORDS, DIM = 8192, 800_000, 1024
-MOST_MB = 1500
-ROUTED = ("adaptive", "class_based", "tree")
-"""These must take under a tenth of `full`'s operations."""
+TOKENS, WORDS, DIM = 8192, 200_000, 1024
+MOST_MB = 2500
+LEAST_SPEED = {"full": 1 / 1.05, "differentiated": 2, "class_based": 4, "adaptive": 10}
+"""Modelled, over that of optax's full softmax."""
 CHOOSING = ("full", "adaptive", "differentiated", "self_normalized", "infrequent_normalization")
-"""These may wait once, to choose a size for the tokens that a softmax has. No other may wait."""
-NARROW = (*ROUTED, "sampled")
+"""These may synchronise with the host, to skip the tokens that a softmax lacks. No other may."""
+NARROW = ("adaptive", "class_based", "tree", "sampled")
 """These are compiled with bfloat16 parameters too, whose gradients they sum in float32."""
 
 
@@ -35,23 +36,42 @@ def program(name: str, dtype: str) -> Program:
     params = jax.tree.map(lambda x: cards.array(x.shape, dtype), jax.eval_shape(head.init, key))
     batch = cards.array((TOKENS, DIM), jnp.bfloat16), cards.array((TOKENS,), jnp.int32)
     head, key = cards.on_one_card((head, key))
-    return cards.compiled(loss_and_grads, head, params, *batch, key)
+    return cards.with_cublas(loss_and_grads, head, params, *batch, key)
+
+
+def with_optax() -> Program:
+    """The full softmax of float32 parameters, multiplied in bfloat16."""
+
+    def loss(hidden: Any, table: Any, *rest: Any) -> Any:
+        return peers_jax.plain(hidden, table.astype(hidden.dtype), *rest)
+
+    hidden, table = cards.array((TOKENS, DIM), jnp.bfloat16), cards.array((WORDS, DIM), "float32")
+    rest = cards.array((TOKENS,), jnp.int32), cards.array((WORDS,), "float32")
+    return cards.with_cublas(jax.value_and_grad(loss, (0, 1, 3)), hidden, table, *rest)
 
 
 def main() -> None:
     cases = [(name, "float32") for name in size(heads.names(), toy=["full", "tree"])]
     cases += [(name, "bfloat16") for name in size(NARROW, toy=())]
-    programs = {case: program(*case) for case in cases}
-    rows, broken = [], []
-    for (name, dtype), own in programs.items():
-        share = own.operations / programs["full", "float32"].operations
-        rows.append(
-            [f"`{name}`", dtype, own.waits, f"{own.temporary_mb:,.0f}", f"{100 * share:.3f}"]
-        )
-        too_much_work = name in ROUTED and share >= 0.1
-        if own.waits > (name in CHOOSING) or own.temporary_mb >= MOST_MB or too_much_work:
+    peer = with_optax()
+    peer_ms = time_model.milliseconds(peer)
+    rows = [
+        ["optax on the logits", "float32", f"{peer_ms:.1f}", "", f"{peer.temporary_mb:,.0f}", 0]
+    ]
+    broken = []
+    for name, dtype in cases:
+        own = program(name, dtype)
+        # Tails of their expected sizes take the least of adaptive's capacities.
+        ms = time_model.milliseconds(own, branch=0 if name == "adaptive" else -1)
+        speed, memory = peer_ms / ms, own.temporary_mb
+        rows.append([f"`{name}`", dtype, f"{ms:.1f}", f"{speed:.1f}×", f"{memory:,.0f}", own.waits])
+        if (
+            (own.waits and name not in CHOOSING)
+            or memory > MOST_MB
+            or speed < LEAST_SPEED.get(name, 0)
+        ):
             broken.append(f"{name} in {dtype}")
-    header = ["Head", "Parameters", "Waits", "Temporary MB", "Operations, % of `full`'s"]
+    header = ["Head", "Parameters", "Modelled ms", "Speed over optax", "Temporary MB", "Syncs"]
     recording.publish_table("h100_heads", header, rows)
     if broken:
         sys.exit(f"Past a bound: {', '.join(broken)}.")

@@ -18,8 +18,8 @@ from softmax_lab.training.plan import lower_step
 
 CARD_MB = 80_000
 HEADER = [
-    *("Config", "Type", "Attention", "Waits", "Temporary MB"),
-    *("Cards used of 8", "Their waits", "Temporary MB a card", "MB received a card"),
+    *("Config", "Type", "Attention", "Syncs", "Temporary MB"),
+    *("Cards used of 8", "Their syncs", "Temporary MB a card", "MB received a card"),
 ]
 
 
@@ -34,7 +34,7 @@ def compiled(step: jax.stages.Lowered) -> tuple[Program, str]:
     except jax.errors.JaxRuntimeError as error:
         if "Couldn't find output tile sizes" not in str(error):
             raise
-        return Program(step.compile({"xla_gpu_enable_triton_gemm": False})), " †"
+        return Program(step.compile(cards.CUBLAS)), " †"
 
 
 def row(name: str, dtype: str, scratch: Path) -> list[Any]:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from softmax_lab import meshes
+from softmax_lab import meshes, online_softmax
 from softmax_lab.attention import normalizers, scoring, strips
 from softmax_lab.attention.kernels import blocks, cutting, derivatives, rows
 from softmax_lab.attention.kernels.blocks import Block, Schedule
@@ -95,8 +95,8 @@ def _forward(
         z = _scores(grouped_product(queries.q, k, precision, axis=3), queries, visibility, cap)
         statistics, output = cutting.rows(state, start, schedule.block)
         old_top, total = jnp.split(statistics, 2, -1)
-        top = jnp.maximum(old_top, z.max(-1, keepdims=True))
-        exponentials, decay = jnp.exp(z - top), jnp.exp(old_top - top)
+        top, decay = online_softmax.raised(old_top, z.max(-1, keepdims=True))
+        exponentials = jnp.exp(z - top)
         total = decay * total + exponentials.sum(-1, keepdims=True)
         output = decay * output + grouped_product(exponentials.astype(v.dtype), v, precision)
         return cutting.put(

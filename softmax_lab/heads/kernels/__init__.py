@@ -1,1 +1,1 @@
-"""The fast machinery that heads share: the fused loss, routing, streaming, tiles and sharding."""
+"""The fast machinery that heads share: routing, streaming, tiles and sharding."""

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from softmax_lab.heads.kernels import drawing, routing, selection, streaming, tiling
+from softmax_lab import online_softmax
+from softmax_lab.heads.kernels import drawing, routing, selection, tiling
 from softmax_lab.heads.kernels.blocks import Block, block_scores, centered
 from softmax_lab.heads.kernels.exclusion import Exclusion
 from softmax_lab.heads.kernels.sharding import varying_alike
@@ -100,7 +101,7 @@ def sample(
         firsts = (starts[owners] + PIECE_ROWS * numbers).astype(starts.dtype)
         logits = _piece_logits(words, owners, firsts, stops[owners])
         # Masses are relative to the class's largest logit so far, which could swamp the noise.
-        peak = old_peak.at[owners].max(streaming.peak_of(logits, axis=1))
+        peak = old_peak.at[owners].max(online_softmax.peak_of(logits, axis=1))
         log_masses = jax.nn.logsumexp(logits - peak[owners, None], axis=1)
         bids = log_masses + drawing.gumbel(jax.random.fold_in(piece_key, turn), log_masses)
         best = (best + (old_peak - peak)).at[owners].max(bids)
@@ -230,11 +231,10 @@ def _within_classes(
     nothing = jnp.full_like(class_log_probs, -jnp.inf, shape=(tokens, room, PIECE_ROWS))
     logits = _over_pieces(ends[:, -1], at_once, score, nothing)
 
-    lowest = jnp.full_like(class_log_probs, jnp.finfo(logits.dtype).min)
-    peaks = lowest.at[token, which].max(logits.max(axis=2))
+    peaks = online_softmax.lowest(class_log_probs).at[token, which].max(logits.max(axis=2))
     gaps = logits - peaks[token, which][..., None]
     totals = jnp.zeros_like(peaks).at[token, which].add(jnp.exp(gaps).sum(axis=2))
-    offsets = class_log_probs - jnp.log(jnp.where(totals == 0, 1, totals))
+    offsets = class_log_probs - online_softmax.log_total(totals)
     return starts.astype(jnp.int32), gaps + offsets[token, which][..., None]
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from softmax_lab import online_softmax
 from softmax_lab.chunks import Chunk
 from softmax_lab.heads.kernels import streaming
 from softmax_lab.heads.kernels.sharding import varying_alike
@@ -40,7 +41,7 @@ def draw(scorers: Sequence[WordScorer], tokens: Any, key: PRNGKeyArray, temperat
     def step(state: Any, scorer: WordScorer, chunk: Chunk, offset: int) -> Any:
         old_peak, best, kept, kept_start = state
         groups = streaming.grouped(streaming.read(scorer, chunk), size)
-        peaks = streaming.peak_of(groups, axis=1)
+        peaks = online_softmax.peak_of(groups, axis=1)
         peak = jnp.maximum(old_peak, peaks.max(axis=0))
         log_masses = jnp.log(streaming.sum_exp(tempered(groups - peaks[:, None], temperature), 1))
         noise = gumbel(jax.random.fold_in(group_key, offset + chunk.first), peaks)
@@ -99,7 +100,7 @@ def from_nucleus(
     groups = jnp.pad(scores, [(0, 0), (0, -words % size)], constant_values=-jnp.inf)
     groups = groups.reshape(tokens, -1, size)
     places = jnp.arange(groups.shape[1] * size, dtype=jnp.int32).reshape(-1, size)
-    gaps = groups - streaming.peak_of(scores, axis=1)[:, None, None]
+    gaps = groups - online_softmax.peak_of(scores, axis=1)[:, None, None]
     masses = jnp.exp(tempered(gaps, temperature[:, None, None]))
     token = jnp.arange(tokens)
 
@@ -149,7 +150,7 @@ def gumbel(key: PRNGKeyArray, like: Array) -> Array:
 def categorical(key: PRNGKeyArray, scores: Array, temperature: PerToken) -> Int[Array, " tokens"]:
     """A place in each token's short list of scores."""
     temperature = temperature[:, None]
-    logits = tempered(scores - streaming.peak_of(scores, axis=1)[:, None], temperature)
+    logits = tempered(scores - online_softmax.peak_of(scores, axis=1)[:, None], temperature)
     return lax.argmax(logits + (temperature > 0) * gumbel(key, logits), 1, jnp.int32)
 
 

@@ -37,29 +37,6 @@ def by_key(keys: Int[Array, " items"]) -> Route:
     return Route(jnp.where(keys[order] < 0, keys.shape[0], order), count)
 
 
-def overlaps(
-    spans: tuple[Int[Array, " items"], Int[Array, " items"]],
-    tile: int,
-    chunk: int,
-    size: int,
-    longest: int,
-) -> tuple[Int[Array, " pairs"], Int[Array, " pairs"]]:
-    """The first item and the first row of each pair of a tile and a chunk that meet, by chunk.
-
-    Item i needs the rows `start[i] … stop[i] - 1` of `size`, at most `longest` of them. The spans
-    are sorted, and any two are equal or apart, so neighbouring tiles share the chunks of one span
-    at most. That bounds the number of pairs. The list is padded with chunks past the last row.
-    """
-    start, stop = spans
-    tiles, chunks = start.shape[0] // tile, -(-size // chunk)
-    firsts = chunk * jnp.arange(chunks)[:, None]
-    meet = ((start < firsts + chunk) & (stop > firsts)).reshape(chunks, tiles, tile).any(axis=2)
-    span_chunks = min(chunks, (longest + chunk - 2) // chunk + 1)
-    most = jax.core.min_dim(chunks + (tiles - 1) * span_chunks, tiles * tile * span_chunks)
-    which_chunk, which_tile = jnp.nonzero(meet, size=most, fill_value=(chunks, 0))
-    return jnp.int32(which_tile * tile), jnp.int32(which_chunk * chunk)
-
-
 @jax.custom_batching.custom_vmap
 def largest_in_batch(count: Int[Array, ""]) -> Int[Array, ""]:
     """`count` or, under `vmap`, the largest in the batch.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from softmax_lab import online_softmax
 from softmax_lab.chunks import Chunk
 from softmax_lab.heads.kernels import streaming
 from softmax_lab.heads.kernels.exclusion import Exclusion
@@ -30,9 +31,9 @@ class Candidates(NamedTuple):
 
     def normalized(self, scores: Float[Array, "tokens n"]) -> Float[Array, "tokens n"]:
         """`scores − log Z`, where Z is the sum over all the parts."""
-        peak = self.peak.max(axis=1, keepdims=True)
-        total = jnp.sum(self.total * jnp.exp(self.peak - peak), axis=1, keepdims=True)
-        return (scores - peak) - jnp.log(jnp.where(total == 0, 1, total))
+        peak, decay = online_softmax.raised(self.peak, self.peak.max(axis=1, keepdims=True))
+        total = jnp.sum(self.total * decay, axis=1, keepdims=True)
+        return (scores - peak[:, :1]) - online_softmax.log_total(total)
 
 
 class Found(NamedTuple):
@@ -104,8 +105,8 @@ def candidates(
         groups = streaming.grouped(allowed, size)
         kept = kept.taking_in(groups, offset + chunk.start)
         highest = kept.maxima.T if excluded is None else scores
-        peak = jnp.maximum(old_peak, streaming.peak_of(highest, axis=0))
-        total = total * jnp.exp(old_peak - peak) + streaming.sum_exp(scores - peak, axis=0)
+        peak, decay = online_softmax.raised(old_peak, online_softmax.peak_of(highest, axis=0))
+        total = decay * total + streaming.sum_exp(scores - peak, axis=0)
         return kept, peak, total
 
     zeros, _ = varying_alike((streaming.zeros(scorers, tokens), excluded))

@@ -5,7 +5,6 @@ arrays' types. Of automatic axes nothing is known while tracing, so the one name
 to split the rows, and all the others the tokens.
 """
 
-import contextvars
 import functools
 import inspect
 import math
@@ -32,7 +31,7 @@ Axes = tuple[str, ...]
 class Placement(NamedTuple):
     """The mesh axes that split the tokens and the rows of a table."""
 
-    mesh: AbstractMesh
+    mesh: AbstractMesh = AbstractMesh((), ())
     tokens: Axes = ()
     vocab: Axes = ()
     manual_vocab: Axes = ()
@@ -46,6 +45,14 @@ class Placement(NamedTuple):
         """Whether a table of this many rows is split, into equal parts."""
         return bool(self.vocab) and rows % self.parts(self.vocab) == 0
 
+    def within(self, mesh: AbstractMesh) -> "Placement":
+        """The same placement once the mesh's axes are automatic, less the axes of one device."""
+        tokens, vocab = (
+            tuple(axis for axis in axes if axis in mesh.auto_axes and mesh.shape[axis] > 1)
+            for axes in (self.tokens, self.vocab)
+        )
+        return Placement(mesh, tokens, vocab, self.manual_vocab)
+
     def shard_map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
         """`function` on each device's part of its arguments."""
         axes: set[str] = set()  # This stands for all axes but those that an outer `vmap` has taken.
@@ -55,23 +62,6 @@ class Placement(NamedTuple):
         return jax.shard_map(
             function, mesh=self.mesh, axis_names=axes, in_specs=in_specs, out_specs=out_specs
         )
-
-
-_PLACEMENT: contextvars.ContextVar[Placement | None] = contextvars.ContextVar(
-    "placement", default=None
-)
-"""What `compiled` read off the types, for the kernels that are traced inside it."""
-
-
-def placement_of(arrays: Any) -> Placement:
-    """The placement for a kernel, which is called inside a `compiled` function."""
-    mesh = mesh_of(arrays)
-    known = _PLACEMENT.get() or _read_placement(mesh, {})
-    tokens, vocab = (
-        tuple(axis for axis in axes if axis in mesh.auto_axes and mesh.shape[axis] > 1)
-        for axes in (known.tokens, known.vocab)
-    )
-    return Placement(mesh, tokens, vocab, known.manual_vocab)
 
 
 def block_specs(block: Block, vocab: Axes) -> Any:
@@ -136,7 +126,7 @@ def compiled(
     `embedding`, `layout` and `vocab_axis`.
 
     Args:
-        function: Is traced with automatic axes only.
+        function: Is traced with automatic axes only, and is also given the keyword `placement`.
         static_argnames: Keyword-only arguments that are not traced.
         result_specs: `(arguments by name, shapes of the results) -> their explicit specs`.
     """
@@ -144,20 +134,17 @@ def compiled(
     signature = inspect.signature(function)
 
     def placed(*args: Any, _split_tokens: bool = True, **kwargs: Any) -> Any:
-        mesh = mesh_of((args, kwargs))
-        arguments = signature.bind(*args, **kwargs).arguments | kwargs
-        placement = _read_placement(mesh, arguments)
-        token = _PLACEMENT.set(placement if _split_tokens else placement._replace(tokens=()))
+        arguments = signature.bind_partial(*args, **kwargs).arguments | kwargs
+        placement = _read_placement(mesh_of((args, kwargs)), arguments)
+        placement = placement if _split_tokens else placement._replace(tokens=())
         static = {name: kwargs.pop(name) for name in names if name in kwargs}
-        try:
-            return with_automatic_axes(
-                lambda args, kwargs: function(*args, **kwargs, **static),
-                args,
-                kwargs,
-                specs=functools.partial(result_specs, arguments),
-            )
-        finally:
-            _PLACEMENT.reset(token)
+
+        def automatic(args: Any, kwargs: Any) -> Any:
+            own = placement.within(mesh_of((args, kwargs)))
+            return function(*args, **kwargs, **static, placement=own)
+
+        specs = functools.partial(result_specs, arguments)
+        return with_automatic_axes(automatic, args, kwargs, specs=specs)
 
     placed.__name__ = function.__name__  # It names the program in profiles.
     jitted = jax.jit(placed, static_argnames=(*names, "_split_tokens"))
@@ -187,10 +174,7 @@ def _batch(arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], PartitionSpec
 
 
 def _read_placement(mesh: AbstractMesh, arguments: Mapping[str, Any]) -> Placement:
-    given, outer = _axes(arguments.get("vocab_axis")), _PLACEMENT.get()
-    if outer is not None and outer.mesh.shape == mesh.shape and not (given or mesh.explicit_axes):
-        # A hook has called a public function, after the explicit axes were made automatic.
-        return outer._replace(manual_vocab=())
+    given = _axes(arguments.get("vocab_axis"))
     manual = tuple(axis for axis in given if axis not in (*mesh.auto_axes, *mesh.explicit_axes))
     try:
         lax.axis_size(manual)

@@ -17,13 +17,15 @@ Search = Callable[[list[WordScorer], Any, Any, Array | None], Parts]
 """`(scorers, tokens, per_token, device) -> parts`, each of them `[tokens, n]`."""
 
 
-def search(function: Search[Parts], block: Block, words: int, per_token: Any) -> Parts:
+def search(
+    function: Search[Parts], block: Block, words: int, per_token: Any, placement: sharding.Placement
+) -> Parts:
     """`function` over each device's part of the first `words` rows.
 
     The results come back side by side. The arrays in `per_token` have an entry for each token.
     `device` numbers the devices, and is None if the table is whole.
     """
-    placement, tokens = sharding.placement_of(block), block.features.shape[0]
+    tokens = block.features.shape[0]
     if not placement.splits(block.rows):
         return function([block_scorer(centered([block], words)[0], words)], tokens, per_token, None)
     token_axes = placement.tokens if tokens % placement.parts(placement.tokens) == 0 else ()

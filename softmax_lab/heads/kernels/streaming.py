@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from softmax_lab import online_softmax
 from softmax_lab.chunks import Chunk, first_rows
-from softmax_lab.heads.kernels import online_softmax
 
 CHUNK_SCORES = 2**21
 """The scores held at once, over all tokens."""
@@ -91,15 +91,15 @@ def log_probs(
             chunk = Chunk(first, length, scorer.size)
             scores = jnp.where(chunk.is_new, scorer.scores(chunk.start, length), -jnp.inf)
             is_target = (ids_at(scorer, chunk.rows) == targets[:, None]) & chunk.is_new
-            peak = peak_of(scores, axis=1)
+            peak = online_softmax.peak_of(scores, axis=1)
             others = jnp.exp(jnp.where(is_target, -jnp.inf, scores - peak[:, None])).sum(axis=1)
             return peak, jnp.where(is_target, scores, 0).sum(axis=1), others
 
         parts.append(lax.map(jax.checkpoint(sums), firsts))
     peaks, target, others = map(jnp.concatenate, zip(*parts, strict=True))
-    peak = peaks.max(axis=0)
-    whole = online_softmax.Sums(peak, target.sum(axis=0), (others * jnp.exp(peaks - peak)).sum(0))
-    return online_softmax.statistics(whole, targets >= 0, 0.0, online_softmax.Wanted()).log_prob
+    peak, decay = online_softmax.raised(peaks, peaks.max(axis=0))
+    target = jnp.where(targets < 0, 0, target.sum(axis=0) - peak[0])
+    return online_softmax.log_prob(target, (others * decay).sum(axis=0))
 
 
 def fold(
@@ -150,11 +150,6 @@ def usual_chunk_words(tokens: Any, most: int = MAX_CHUNK_WORDS) -> int:
     fitting = CHUNK_SCORES // tokens if isinstance(tokens, int) else 2**11  # Else it is symbolic.
     words = max(MIN_CHUNK_WORDS, min(MAX_CHUNK_WORDS, most, fitting))
     return 1 << (words.bit_length() - 1)
-
-
-def peak_of(scores: Array, axis: int) -> Array:
-    """The largest score, which is finite even if all the words are banned."""
-    return lax.stop_gradient(scores).max(axis=axis, initial=jnp.finfo(scores.dtype).min)
 
 
 def sum_exp(gaps: Float[Array, "*words tokens"], axis: int) -> Array:

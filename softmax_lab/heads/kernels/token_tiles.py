@@ -9,15 +9,17 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
-from softmax_lab.heads.kernels import sharding
+from softmax_lab.heads.kernels.sharding import Placement
 
 Work = Callable[[Any, Any, Array], Any]
 """`(shared, per_token, number) -> results`. `number` tells the calls apart, to vary their noise."""
 
 
-def on_each_device(function: Work, shared: Any, per_token: Any, tile: int) -> Any:
+def on_each_device(
+    function: Work, shared: Any, per_token: Any, tile: int, placement: Placement
+) -> Any:
     """`in_tiles` on each device's own tokens, so that no device waits for another's loops."""
-    placement, tokens = sharding.placement_of((shared, per_token)), _count(per_token)
+    tokens = _count(per_token)
     if not placement.tokens:
         return in_tiles(function, shared, per_token, tile)
     parts, by_token = placement.parts(placement.tokens), PartitionSpec(placement.tokens)
