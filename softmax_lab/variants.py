@@ -15,6 +15,7 @@ import types
 import typing
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import numpy as np
@@ -28,6 +29,9 @@ MAX_INTEGER_BITS = 2048
 
 Result = TypeVar("Result")
 Variant = str | Callable[..., Result]
+
+USER_CODE: dict[tuple[str, str], tuple[Path, bytes]] = {}
+"""For the kind and name of each variant that a user has registered: its file, as it then was."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,10 +161,14 @@ class Registry(Generic[Result]):
         require(callable(function), f"The {self.kind} {name!r} must be a function: {function!r}")
         taken = self._functions.get(name, function)
         require(
-            taken is function or taken is self._later.get(name),
+            taken is self._later.get(name) or _origin(taken) == _origin(function),
             f"The {self.kind} {name!r} is already registered; choose another name.",
         )
         self._functions[name] = function
+        USER_CODE.pop((self.kind, name), None)
+        path, _ = _origin(function)
+        if path.suffix == ".py" and path.is_file() and Path(__file__).parent not in path.parents:
+            USER_CODE[self.kind, name] = path, path.read_bytes()
 
     def function(self, name: str) -> Callable[..., Result]:
         """The function registered under a name."""
@@ -245,6 +253,19 @@ class Registry(Generic[Result]):
 _NOUNS = {bool: "True or False", str: "a name or a string", type(None): "None"}
 _ENDS = {math.inf: "1e999", -math.inf: "-1e999"}
 """Python has no literal for infinity, and `inf` would be read back as a name."""
+
+
+def _origin(function: Any) -> tuple[Path, Any]:
+    """The file that defines a variant, and what tells it from the others if the file runs again."""
+    inner = inspect.unwrap(getattr(function, "func", getattr(function, "build", function)))
+    members = vars(inner).values() if isinstance(inner, type) else [inner]
+    codes = [getattr(inspect.unwrap(member), "__code__", None) for member in members]
+    files = [Path(code.co_filename) for code in codes if code and code.co_filename.endswith(".py")]
+    own = [file for file in files if "site-packages" not in file.parts] or files
+    is_top_level = inner is function and "<" not in getattr(inner, "__qualname__", "<")
+    return own[
+        0
+    ].absolute() if own else Path(), inner.__qualname__ if own and is_top_level else function
 
 
 def _is_name(text: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from softmax_lab import tasks
+from softmax_lab import tasks, variants
 from softmax_lab.cli.list import REGISTRIES
 
 
@@ -10,3 +10,4 @@ def restore_afterwards(monkeypatch):
     """When the patch is undone, every registry is as it was."""
     for registry in (tasks.TASKS, *map(pkgutil.resolve_name, REGISTRIES.values())):
         monkeypatch.setattr(registry, "_functions", dict(registry._functions))
+    monkeypatch.setattr(variants, "USER_CODE", dict(variants.USER_CODE))

@@ -51,7 +51,7 @@ class ToySettings(Settings):
     freeze_offset: bool = False
     streamed: bool = False
     score_above: float = 1e9
-    """Scores are infinite in replicas whose first weight started above this."""
+    """Scores are NaN in replicas whose first weight started above this."""
     nan_at: int = -1
     """The step, from 0, at which the loss is NaN where the first weight started above this:"""
     nan_above: float = -1e9
@@ -106,7 +106,7 @@ def build(settings, history):
         number, _, count = os.environ.get("TOY_SIGNAL", "").partition("@")
         if number and len(evaluations) == int(count):
             os.kill(os.getpid(), getattr(signal, number))
-        error = np.where(params["first"] > settings.score_above, np.inf, _error(params, targets))
+        error = np.where(params["first"] > settings.score_above, np.nan, _error(params, targets))
         if not final:
             return Evaluation({"valid/error": error}, images={"rows": np.eye(3)})
         return Evaluation(

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 import softmax_lab
 from experiments import recording
 from experiments.sizes import size
-from softmax_lab.data import sources, versions
+from softmax_lab.data import sources
 from softmax_lab.studies.groups import Run
 from softmax_lab.tasks.language_model import LanguageModel
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
@@ -47,7 +47,7 @@ def perplexities(run: Run, scaling: str | None = None) -> dict[int, float]:
         settings = dataclasses.replace(saved.settings, attention=attention)
         saved = dataclasses.replace(saved, settings=settings)
     model, data = LanguageModel.from_run(saved), cast(LanguageModelSettings, saved.settings).data
-    tokens = sources.load(data, version=versions.of(saved.facts)).test
+    tokens = sources.load(data).test
     return {context: model.surprise(tokens, context).perplexity() for context in CONTEXTS}
 
 

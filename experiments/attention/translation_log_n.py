@@ -14,7 +14,7 @@ from sacrebleu.metrics import BLEU
 import softmax_lab
 from experiments import recording
 from experiments.sizes import TOY, size
-from softmax_lab.data import parallel, versions
+from softmax_lab.data import parallel
 from softmax_lab.studies.groups import Run
 from softmax_lab.tasks.translation import Translator
 from softmax_lab.tasks.translation.settings import TranslationSettings
@@ -55,7 +55,7 @@ def sentence_counts(run: Run) -> np.ndarray:
     """For each test sentence: its length, the reference's, n-grams matched and n-grams written."""
     saved, metric = open_run(run.path), BLEU(tokenize="none", force=True, effective_order=True)
     data = cast(TranslationSettings, saved.settings).data
-    pairs = parallel.load(data, version=versions.of(saved.facts)).test
+    pairs = parallel.load(data).test
     found = Translator.from_run(saved).search([pair.source for pair in pairs])
     scores = (
         metric.sentence_score(" ".join(words), [" ".join(pair.target)])

@@ -47,7 +47,8 @@ def attend(
         scaling: A call string or a function; see `scaling_names()`.
         normalizer: A call string or a function; see `normalizer_names()`.
         mask: True where a query sees a key; broadcasts to `[batch, heads, queries, keys]`.
-        bias: Added to the scores after scaling; broadcasts like the mask. −∞ hides a key.
+        bias: Added to the scores after scaling; broadcasts like the mask. −10⁹ or less, or
+            its type's lowest number, hides a key.
         causal: Hides the keys after a query's position.
         window: `(left, right)`, the keys seen on each side of a query's position. None leaves a
             side open, and one number stands for both.

@@ -57,7 +57,7 @@ class Visibility:
         return any(option is not None for option in options)
 
     def where(self) -> Bool[Array, "#batch #heads #queries keys"]:
-        """Every pair at once, so call it on a block. A bias of −∞ hides its key."""
+        """Every pair at once, so call it on a block."""
         keys = self.key_positions
         conditions: list[Any] = [] if self.mask is None else [self.mask]
         if self.first is not None:
@@ -67,7 +67,7 @@ class Visibility:
         if self.key_segments is not None:
             conditions.append(self.key_segments == self.query_segments)
         if self.bias is not None:
-            conditions.append(self.bias != -jnp.inf)
+            conditions.append(~(self.bias <= _hiding(self.bias.dtype)))
         return functools.reduce(jnp.logical_and, conditions, jnp.ones(keys.shape, bool))
 
     def add_biases(
@@ -124,6 +124,11 @@ def from_options(
         mask_array is None or mask_array.dtype == jnp.bool_,
         "The mask must be boolean, True where a query sees a key. For 0s and 1s pass mask != 0.",
     )
+    bias_array = _pairwise("bias", bias, shape)
+    require(
+        bias_array is None or bias_array.dtype != jnp.bool_,
+        "The bias is added to the scores, so it must be numbers. Pass booleans as mask.",
+    )
     return Visibility(
         query_positions=positions,
         key_positions=jnp.arange(keys, dtype=jnp.int32).reshape(1, 1, 1, keys),
@@ -132,7 +137,7 @@ def from_options(
         query_segments=query_segments,
         key_segments=key_segments,
         mask=mask_array,
-        bias=_pairwise("bias", bias, shape),
+        bias=bias_array,
         slopes=_slopes(alibi_slopes, heads),
         left=left,
         right=right,
@@ -157,6 +162,13 @@ def sides(window: Window | None) -> tuple[int | None, int | None]:
 def is_symbolic(*sizes: Any) -> bool:
     """Whether any size is a symbol, as it can be in `jax.export`."""
     return any(jax.export.is_symbolic_dim(size) for size in sizes)
+
+
+def _hiding(dtype: Any) -> Array:
+    """A bias of this or less hides its key: −10⁹, as in additive masks, or the type's lowest."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return jnp.asarray(max(-1e9, float(jnp.finfo(dtype).min)), dtype)
+    return jnp.asarray(max(-(10**9), jnp.iinfo(dtype).min or -1))
 
 
 def _integers(name: str, value: Any) -> Array:

@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> int:
     if args.workdir is not None:
         note_upper_bound(RunFolder.at(args.workdir).read("summary"))
     print(to_json(metrics) if args.json else plain(format_metrics(metrics)))
-    if any(value is None or not math.isfinite(value) for value in metrics.values()):
-        say("Some metrics are not finite: the model has diverged.")
+    if any(value is None or math.isnan(value) for value in metrics.values()):
+        say("Some metrics are not numbers: the model has diverged.")
         return ExitCode.DIVERGED
     return ExitCode.FINISHED
 
@@ -48,14 +48,16 @@ def _on_text(args: argparse.Namespace) -> dict[str, Any]:
     from softmax_lab.training.memory import explaining_memory
 
     # These say how to read the file, and so are no change to the model.
-    options = {"encoding": args.encoding, "field": args.overrides.pop("data.field", None)}
+    options = {name: args.overrides.pop(f"data.{name}", None) for name in ("field", "format")}
+    options["encoding"] = args.encoding
     options = {name: value for name, value in options.items() if value is not None}
     saved = flags.trained_model(args)
     with explaining_memory(saved.settings):
         score = tasks.ability(saved, "evaluate_text", refusal="scores no text file")
-        for name, flag in {"encoding": "--encoding", "field": "--config.data.field"}.items():
+        for name in options:
+            flag = "--encoding" if name == "encoding" else f"--config.data.{name}"
             require(
-                name not in options or name in inspect.signature(score).parameters,
+                name in inspect.signature(score).parameters,
                 f"The task {saved.settings.task} takes no {flag}.",
             )
         return score(args.text, **options)

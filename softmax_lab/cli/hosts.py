@@ -66,7 +66,11 @@ def _local_device_ids(
         require(re.fullmatch(r"\d+(,\d+)*", flag), "Write --local_device_ids like 0 or 2,3.")
         return [int(device) for device in flag.split(",")]
     visible = environment.get("CUDA_VISIBLE_DEVICES")
-    if environment.get("JAX_LOCAL_DEVICE_IDS"):
+    # Under `srun --gpus-per-task`, each process sees only its own.
+    is_dealt = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get(
+        "SLURM_TRES_PER_TASK", ""
+    )
+    if is_dealt or environment.get("JAX_LOCAL_DEVICE_IDS"):
         return None
     if "SLURM_LOCALID" in environment and "SLURM_STEP_NUM_NODES" in environment:
         rank = int(environment["SLURM_LOCALID"])

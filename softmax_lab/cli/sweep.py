@@ -37,13 +37,17 @@ def run(args: argparse.Namespace) -> int:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # Accelerators are left free for the points.
+    from softmax_lab import variants
     from softmax_lab.studies import local_runner, slurm, sweep
     from softmax_lab.studies.points import read_points
     from softmax_lab.training.run_folder import RunFolder, locked
 
     workdir, parallel = RunFolder.at(args.workdir).path, args.parallel or 1
+    imported = set(variants.USER_CODE)
     points = read_points(args.config, args.overrides, args.grid, workdir)
-    options, command = _split(args.sbatch), sweep.train_command(args.imports)
+    # A point is trained from its settings, so it must import a config that registers variants.
+    imports = [*args.imports, *([args.config] if variants.USER_CODE.keys() - imported else [])]
+    options, command = _split(args.sbatch), sweep.train_command(imports)
     slots: list[dict[str, str]] = [{}]
     room = None
     if args.slurm and not args.dry_run:

@@ -49,8 +49,9 @@ def _show(summary: dict, workdir: str) -> None:
         say(f"Interrupted and saved at step {step}. Run the same command to resume.")
     elif summary["status"] == "diverged":
         say(
-            f"The run diverged at step {step}: its loss, weights or scores are not finite. Any "
-            "earlier checkpoint is kept. Lower learning_rate or set clip_norm, in another workdir."
+            f"The run diverged at step {step}: its loss or weights are not finite, or a score is "
+            "NaN. Any earlier checkpoint is kept. Lower learning_rate or set clip_norm, in another "
+            "workdir."
         )
     else:
         if diverged := summary.get("diverged_replicas"):

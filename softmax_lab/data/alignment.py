@@ -5,7 +5,6 @@ every pair between the two. But a blank line may also stand for a missing transl
 the cases apart, since a sentence is about as long as its translation (Gale and Church, 1993).
 """
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,12 @@ _SURE = 4  # Standard deviations. A shift in ordinary text reaches this within a
 _SHIFTS = (1, -1, 2, -2)
 
 
-def require_in_step(files: tuple[Path, Path], lengths: np.ndarray) -> None:
-    """Refuses sides that are shifted. `lengths` is `[2, lines]`, in characters and 0 if blank."""
+def doubtful_lines(files: tuple[Path, Path], lengths: np.ndarray) -> range:
+    """Refuses sides that are shifted, and gives the lines that may be.
+
+    `lengths` is `[2, lines]`, in characters and 0 if blank.
+    """
+    doubtful = range(0)
     filled = lengths > 0
     source, target = np.log(np.maximum(lengths, 1))
     target += source[filled[0]].mean() - target[filled[1]].mean()  # A language may be wordier.
@@ -31,8 +34,8 @@ def require_in_step(files: tuple[Path, Path], lengths: np.ndarray) -> None:
         at_an_end = one_sided[0] == 0 or not filled[:, one_sided[-1] + 1 :].any()
         if evidence > (-_SURE if at_an_end else _SURE):
             raise InputError(message)
-        if evidence > -_SURE and np.any((one_sided[0] < paired) & (paired < one_sided[-1])):
-            warnings.warn(f"{message} They are read as missing translations.", stacklevel=2)
+        if evidence > -_SURE:
+            doubtful = range(one_sided[0], one_sided[-1] + 1)
 
     for stretch in np.split(paired, np.searchsorted(paired, one_sided)):
         for shift in _SHIFTS:
@@ -43,6 +46,7 @@ def require_in_step(files: tuple[Path, Path], lengths: np.ndarray) -> None:
                     f"{stretch[-1] + 1:,}: by their lengths, line n of the first goes with line "
                     f"n {shift:+} of the second. Look for a blank, extra or missing line."
                 )
+    return doubtful
 
 
 def _evidence(source: np.ndarray, target: np.ndarray, other: np.ndarray) -> float:

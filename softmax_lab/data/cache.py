@@ -17,13 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-from softmax_lab.data import token_file, versions
+from softmax_lab.data import token_file
 from softmax_lab.data.corpus import Corpus, prepare
 from softmax_lab.data.documents import Reader
 from softmax_lab.data.tokenizers import Rule, SubwordTokenizer, WordTokenizer
 from softmax_lab.errors import InputError
 
-_LAYOUT = 3  # Raise it with any change to what an entry holds.
+_LAYOUT = 4  # Raise it with any change to what an entry holds.
 _SLOW_TO_HASH = 1 << 26  # Bytes.
 _CLOCK_TICK = 2  # Seconds. No file system's times are coarser.
 
@@ -55,20 +55,18 @@ def sha256(path: Path) -> str:
     return digest
 
 
-def prepared(
-    reader: Reader, cutter: Rule | SubwordTokenizer, *, version: int = versions.LATEST
-) -> Corpus:
+def prepared(reader: Reader, cutter: Rule | SubwordTokenizer) -> Corpus:
     """`corpus.prepare`, remembered. A damaged or read-only cache costs only time."""
     settings = reader.settings
     words = cutter, unicodedata.unidata_version, settings.min_count, settings.max_vocab
-    key = _text_key(reader), version, words if isinstance(cutter, str) else cutter.digest
+    key = _text_key(reader), words if isinstance(cutter, str) else cutter.digest
     entry = folder() / "corpora" / _key(key)
-    if corpus := _read(entry, cutter, version):
+    if corpus := _read(entry, cutter):
         return corpus
     with contextlib.suppress(OSError), _locked(entry):
-        return _read(entry, cutter, version) or _write(entry, reader, cutter, version)
+        return _read(entry, cutter) or _write(entry, reader, cutter)
     with token_file.temporary() as store:
-        return prepare(reader, cutter, store, version=version)[0]
+        return prepare(reader, cutter, store)[0]
 
 
 def learnt(reader: Reader, name: str, learn: Callable[[], SubwordTokenizer]) -> SubwordTokenizer:
@@ -99,8 +97,8 @@ def _locked(entry: Path) -> Iterator[None]:
 def _text_key(reader: Reader) -> str:
     """A hash of all that decides the text of each split."""
     layout, settings = reader.layout, reader.settings
-    files = [[(sha256(path), layout.tables.get(path)) for path in own] for own in layout.splits]
-    return _key((_LAYOUT, layout.kind, files, settings.field, settings.encoding))
+    files = [[(sha256(path), reader.tables.get(path)) for path in own] for own in layout.splits]
+    return _key((_LAYOUT, reader.kind, files, settings.holdout, settings.field, settings.encoding))
 
 
 def _key(value: object) -> str:
@@ -113,7 +111,7 @@ def _identity(path: Path) -> tuple[object, ...]:
     return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read(entry: Path, cutter: Rule | SubwordTokenizer, version: int) -> Corpus | None:
+def _read(entry: Path, cutter: Rule | SubwordTokenizer) -> Corpus | None:
     tokens = entry.with_suffix(".tokens")
     with contextlib.suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
         with entry.with_suffix(".npz").open("rb") as file, np.load(file) as arrays:
@@ -123,17 +121,17 @@ def _read(entry: Path, cutter: Rule | SubwordTokenizer, version: int) -> Corpus 
                 ids = token_file.as_array(file)
             train, valid, test = (ids[start:stop] for start, stop in about["spans"])
             words, test_bytes, checksum = about["words"], about["test_bytes"], about["checksum"]
-            tokenizer = WordTokenizer(cutter, words, version) if isinstance(cutter, str) else cutter
+            tokenizer = WordTokenizer(cutter, words) if isinstance(cutter, str) else cutter
             return Corpus(tokenizer, counts, train, valid, test, test_bytes, checksum)
     return None
 
 
-def _write(entry: Path, reader: Reader, cutter: Rule | SubwordTokenizer, version: int) -> Corpus:
+def _write(entry: Path, reader: Reader, cutter: Rule | SubwordTokenizer) -> Corpus:
     files = reader.layout.files
     draft, before = entry.with_suffix(".draft"), list(map(_identity, files))
     try:
         with draft.open("w+b") as store:
-            corpus, spans = prepare(reader, cutter, store, version=version)
+            corpus, spans = prepare(reader, cutter, store)
         if list(map(_identity, files)) != before:  # The key is then that of other text.
             return corpus
         about = {

@@ -4,12 +4,11 @@ import collections
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from softmax_lab.errors import InputError
+from softmax_lab.errors import InputError, require
 
 Labelled = tuple[int, str, bool]
 """A line's number, its string and its label."""
@@ -17,7 +16,7 @@ Labelled = tuple[int, str, bool]
 _FRACTION = r"(\.0+(e\+00)?|e\+00)?"  # As pandas, NumPy and spreadsheets write a whole number.
 _LABEL = re.compile(rf"(?P<true>1{_FRACTION}|true|yes)|0{_FRACTION}|false|no", re.IGNORECASE)
 _DELIMITERS = "\t;,"
-# The words that name a column in a header, the surest first.
+# The usual names of the two columns, the surest first.
 _LABEL_NAMES = ("labels?", "targets?|class|y|outputs?|answer")
 _STRING_NAMES = ("strings?|texts?", "sequences?|seq|inputs?|x|bits|words?|sentences?|symbols")
 _INDEX_NAMES = "|id|idx|index|row|unnamed: 0"
@@ -30,12 +29,20 @@ class _Row(NamedTuple):
     delimited: bool  # Otherwise only spaces part the cells, and those may lie within the string.
 
 
-def read(lines: Iterable[tuple[int, str]], symbols: str, path: Path) -> Iterator[Labelled]:
-    """The examples on numbered lines, none of which is empty."""
+def read(
+    lines: Iterable[tuple[int, str]], symbols: str, path: Path, field: str, label_field: str
+) -> Iterator[Labelled]:
+    """The examples on numbered lines, none of which is empty. A field of "" has a usual name."""
     rows = [_Row(number, line, *_cells(line, symbols)) for number, line in lines]
-    names, rows = _header(rows, symbols)
-    if _is_table(names, rows):
-        return _by_name(names, rows, symbols, path)
+    names, rows = _header(rows, symbols, [name.lower() for name in (field, label_field) if name])
+    for key, name in [("data.field", field), ("data.label_field", label_field)]:
+        require(
+            not name or name.lower() in names,
+            f"{path} has no column {name!r}. Its columns are: {', '.join(names) or 'unnamed'}. Set "
+            f"{key} to one of them.",
+        )
+    if field or label_field or _is_table(names, rows):
+        return _by_name(names, rows, symbols, path, field.lower(), label_field.lower())
     return _by_position(names, _without_index(rows, symbols), path)
 
 
@@ -67,7 +74,7 @@ def _spelt_in(cell: str, symbols: str) -> bool:
     return all(symbol in symbols or symbol.isspace() for symbol in cell)
 
 
-def _header(rows: list[_Row], symbols: str) -> tuple[list[str], list[_Row]]:
+def _header(rows: list[_Row], symbols: str, fields: list[str]) -> tuple[list[str], list[_Row]]:
     """The columns' names, if a header has them, and the rows below it and any title above it."""
 
     def is_heading(row: _Row) -> bool:
@@ -77,15 +84,17 @@ def _header(rows: list[_Row], symbols: str) -> tuple[list[str], list[_Row]]:
     above = list(itertools.takewhile(is_heading, rows))
     for count in range(min(len(above), len(rows) - 1), 0, -1):
         names = [name.lower() for name in _cells(above[count - 1].line, "")[0]]
-        if len(names) > 1 and (_named(names, _LABEL_NAMES) or _named(names, _STRING_NAMES)):
+        if len(names) > 1 and _named(
+            names, [*_LABEL_NAMES, *_STRING_NAMES, *map(re.escape, fields)]
+        ):
             return names, rows[count:]
     return [], rows
 
 
 def _named(names: Sequence[str], patterns: Sequence[str]) -> list[int]:
-    """The columns that have the surest of these names, or failing that have it as a word."""
-    for form, pattern in itertools.product(("{}", "(.*[^a-z])?({})([^a-z].*)?"), patterns):
-        if found := [i for i, name in enumerate(names) if re.fullmatch(form.format(pattern), name)]:
+    """The columns whose whole name is the surest of these."""
+    for pattern in patterns:
+        if found := [i for i, name in enumerate(names) if re.fullmatch(pattern, name)]:
             return found
     return []
 
@@ -98,22 +107,27 @@ def _is_table(names: list[str], rows: list[_Row]) -> bool:
     )
 
 
-def _by_name(names: list[str], rows: list[_Row], symbols: str, path: Path) -> Iterator[Labelled]:
+def _by_name(
+    names: list[str], rows: list[_Row], symbols: str, path: Path, field: str, label_field: str
+) -> Iterator[Labelled]:
     for row in rows:
         if any(row.cells[len(names) :]) or (not row.delimited and len(row.cells) < len(names)):
             raise _unreadable(path, row, f"The header has {len(names)} columns.")
     columns = list(zip(*(row.cells + [""] * len(names) for row in rows), strict=False))
     data = [i for i, name in enumerate(names) if not re.fullmatch(_INDEX_NAMES, name)]
-    labels = _named(names, _LABEL_NAMES) or [i for i in data if all(map(_label_in, columns[i]))]
+    labels = _named(names, [re.escape(label_field)] if label_field else _LABEL_NAMES)
+    labels = labels or [i for i in data if names[i] != field and all(map(_label_in, columns[i]))]
     spelt = [i for i in data if i not in labels and _spelt_in("".join(columns[i]), symbols)]
     # One symbol in each column is one way to write a string. Beside longer cells it is a feature.
     longer = [i for i in spelt if max(map(len, columns[i])) > 1]
-    named = [i for i in _named(names, _STRING_NAMES) if i not in labels]
+    named = [
+        i for i in _named(names, [re.escape(field)] if field else _STRING_NAMES) if i not in labels
+    ]
     strings = named if len(named) == 1 else longer or spelt
     if len(labels) != 1 or not strings or (len(strings) > 1 and longer):
         raise InputError(
-            f"{path}: cannot tell which of the columns {', '.join(names)} to read. Name one of "
-            "them 'string' and one 'label'."
+            f"{path}: cannot tell which of the columns {', '.join(names)} to read. Name them with "
+            "data.field and data.label_field."
         )
     for row, *cells in zip(rows, *(columns[i] for i in [*strings, *labels]), strict=True):
         yield _example(path, row, cells[:-1], cells[-1])
@@ -140,7 +154,6 @@ def _by_position(names: list[str], rows: list[_Row], path: Path) -> Iterator[Lab
     named = _named(names, _LABEL_NAMES)
     label_first = named == [0] if named else votes[0] > votes[-1]
     one_symbol_a_cell = all(len(cell) == 1 or _label_in(cell) for own in filled for cell in own)
-    in_doubt: _Row | None = None
     for row, cells in zip(rows, filled, strict=True):
         label, string = (cells[0], cells[1:]) if label_first else (cells[-1], cells[:-1])
         if len(string) > 1 and row.delimited and not one_symbol_a_cell:
@@ -149,17 +162,22 @@ def _by_position(names: list[str], rows: list[_Row], path: Path) -> Iterator[Lab
         # A lone label is that of the empty string, unless it stands in the string's column.
         if not string and len(row.cells) > 1 and bool(row.cells[0]) != label_first:
             label = ""
+        if len(string) > 1 and len(label) == 1 and _label_in(label) and not names:
+            header = "label string" if label_first else "string label"
+            remedy = f"If the lines do have labels, say so with a header such as '{header}'."
+            raise _unreadable(path, row, f"Nothing sets a label apart from the symbols. {remedy}")
         yield _example(path, row, string, label)
-        if len(string) > 1 and len(label) == 1 and not names:
-            in_doubt = in_doubt or row
-    if in_doubt:
-        warnings.warn(
-            f"{path}, line {in_doubt.number}: nothing sets a label apart in "
-            f"{in_doubt.line[:40]!r}, so the {'first' if label_first else 'last'} symbol of each "
-            "such line is taken as its label. If that is right, say so with a header such as "
-            f"'{'label string' if label_first else 'string label'}'.",
-            stacklevel=2,
-        )
+
+
+def of_cells(rows: Iterable[tuple[int, list[Any]]], path: Path) -> Iterator[Labelled]:
+    """The examples in numbered rows of a string and a label, as JSON Lines and Parquet have."""
+    for number, (string, label) in rows:
+        row = _Row(number, f"{string!r}, {label!r}", [], True)
+        if not isinstance(string, str):
+            raise _unreadable(
+                path, row, "A string must be saved as text, or it loses leading zeros."
+            )
+        yield _example(path, row, [string], str(label))
 
 
 def _example(path: Path, row: _Row, string: Sequence[str], label: str) -> Labelled:
@@ -168,30 +186,11 @@ def _example(path: Path, row: _Row, string: Sequence[str], label: str) -> Labell
             path,
             row,
             "Write the string, then a tab, space, comma or semicolon, then its label: 0 or 1, or "
-            "False or True. A header above them names the columns 'string' and 'label'.",
+            "False or True. A header above them names the columns 'string' and 'label', or as "
+            "data.field and data.label_field do.",
         )
     return row.number, "".join("".join(string).split()), bool(found["true"])
 
 
 def _unreadable(path: Path, row: _Row, reason: str) -> InputError:
     return InputError(f"{path}, line {row.number}: cannot read {row.line[:60]!r}. {reason}")
-
-
-_FIRST_HEADER = re.compile(r'.*[\s,;]"?label"?[\s,;]*', re.IGNORECASE)
-_FIRST_ROW = re.compile(r'(?:(.*)([\s,;])|(?=. *$))"?([01])(?:\.0+)?"?(?:\s|\2)*+')
-
-
-def read_version_1(
-    lines: Iterable[tuple[int, str]], symbols: str, path: Path
-) -> Iterator[Labelled]:
-    """The rule of stored runs: all that stands before a line's last 0 or 1 is its string."""
-    for number, line in itertools.dropwhile(lambda own: _FIRST_HEADER.fullmatch(own[1]), lines):
-        if not (row := _FIRST_ROW.fullmatch(line)):
-            raise _unreadable(path, _Row(number, line, [], False), "It must end in 0 or 1.")
-        string, separator, label = row.groups("")
-        string = "".join(string.split())
-        if separator.isspace() and string[-1:] in {",", ";"} - set(symbols):
-            string = string[:-1]
-        if '"' not in symbols and len(string) > 1 and string[0] == string[-1] == '"':
-            string = string[1:-1]
-        yield number, string, label == "1"

@@ -4,17 +4,19 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from softmax_lab.data import passages, token_file, token_ids, versions, word_ids
-from softmax_lab.data.documents import TEST, TRAIN, Document, Reader
-from softmax_lab.data.settings import DataSettings
+from softmax_lab.data import passages, token_file, token_ids, word_ids
+from softmax_lab.data.documents import Document, Reader
+from softmax_lab.data.layout import Layout
+from softmax_lab.data.splits import TEST, TRAIN
 from softmax_lab.data.tokenizers import Rule, SubwordTokenizer, Tokenizer, WordTokenizer
 from softmax_lab.data.vocabulary import Vocabulary
+from softmax_lab.errors import require
 
-__all__ = ["Corpus", "DataSettings", "encode", "prepare"]
+_NO_FILES = Layout([[], [], []])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,6 +29,7 @@ class Corpus:
         tokenizer: What turns text into these ids.
         counts: How often each id occurs in the training split.
         test_bytes: The length of the test text in UTF-8, if it survives encoding and decoding.
+        layout: The files that it was read from.
     """
 
     tokenizer: Tokenizer
@@ -36,11 +39,16 @@ class Corpus:
     test: np.ndarray
     test_bytes: int | None = None
     known_checksum: str = ""
+    layout: Layout = _NO_FILES
 
     @property
     def vocabulary(self) -> Vocabulary:
         """The ids' spellings and counts."""
         return Vocabulary(self.tokenizer.words, self.counts)
+
+    def report(self) -> dict[str, Any]:
+        """How many files and tokens each split has, and what was left out."""
+        return self.layout.report([len(self.train), len(self.valid), len(self.test)])
 
     def checksum(self) -> str:
         """A SHA-256 of the words and tokens, so it is the same however the files were saved."""
@@ -52,8 +60,6 @@ def prepare(
     reader: Reader,
     cutter: Rule | SubwordTokenizer,
     store: IO[bytes],
-    *,
-    version: int = versions.LATEST,
 ) -> tuple[Corpus, list[tuple[int, int]]]:
     """Streams a corpus's ids into `store`, an empty file, so only the vocabulary is in memory.
 
@@ -61,18 +67,17 @@ def prepare(
         reader: The files.
         cutter: A tokeniser, or the rule of one whose words are to come from the training split.
         store: Where the ids go.
-        version: That of the rules by which words are cut.
 
     Returns:
         The corpus, and where each of its splits begins and ends in the store.
     """
     tokenizer: Tokenizer
     if isinstance(cutter, str):
-        words, spans = word_ids.write(reader, cutter, store, version)
-        tokenizer, counts = WordTokenizer(cutter, words.words, version), words.counts
+        words, spans = word_ids.write(reader, cutter, store)
+        tokenizer, counts = WordTokenizer(cutter, words.words), words.counts
         test_bytes = None
     else:
-        write = _write_ids if reader.layout.kind == "ids" else _write_subwords
+        write = _write_ids if reader.kind == "ids" else _write_subwords
         tokenizer, (spans, test_bytes) = cutter, write(reader, cutter, store)
         counts = token_file.count(store, *spans[TRAIN], len(tokenizer))
     chunks = ((stop - start, token_file.chunks(store, start, stop)) for start, stop in spans)
@@ -86,14 +91,15 @@ def prepare(
 def encode(reader: Reader, tokenizer: Tokenizer) -> tuple[np.ndarray, int | None]:
     """The ids of all the reader's text, and its length in UTF-8 if it survives the tokeniser."""
     layout, name = reader.layout, reader.layout.name(TRAIN)
+    require(reader.kind != "ids", f"{name} holds token ids. Give a text or a table.")
     texts, size = reader.documents(layout.files), None
     with token_file.temporary() as store:
         if isinstance(tokenizer, SubwordTokenizer):
-            size = _append(store, texts, tokenizer, ends=layout.kind == "documents", measure=True)
+            size = _append(store, texts, tokenizer, ends=reader.kind == "documents", measure=True)
         elif isinstance(tokenizer, WordTokenizer):
             rule, encoding = tokenizer.rule, reader.settings.encoding
-            if layout.kind == "text":
-                words = word_ids.of_text(layout.files[0], rule, encoding, tokenizer.version)
+            if reader.kind == "text":
+                words = word_ids.of_text(layout.files[0], rule, encoding)
             else:
                 words = word_ids.of_documents(texts, rule, name)
             token_file.append(store, tokenizer.look_up(words))
@@ -108,7 +114,7 @@ def encode(reader: Reader, tokenizer: Tokenizer) -> tuple[np.ndarray, int | None
 def _write_subwords(
     reader: Reader, tokenizer: SubwordTokenizer, store: IO[bytes]
 ) -> tuple[list[tuple[int, int]], int | None]:
-    spans, test_bytes, ends = [(0, 0)] * 3, None, reader.layout.kind == "documents"
+    spans, test_bytes, ends = [(0, 0)] * 3, None, reader.kind == "documents"
     for split, texts in reader.by_split("Cutting the text into tokens"):
         start = token_file.size(store)
         size = _append(store, texts, tokenizer, ends=ends, measure=split == TEST)
@@ -147,8 +153,10 @@ def _append(
 
 def _bytes_of_test_words(reader: Reader, ids: np.ndarray, tokenizer: WordTokenizer) -> int | None:
     layout = reader.layout
-    if layout.kind == "text" and not layout.splits[TEST]:
-        return word_ids.text_bytes(reader.documents(layout.files), ids, tokenizer, whole=False)
+    if reader.kind == "text" and not layout.splits[TEST]:
+        return word_ids.text_bytes(
+            reader.documents(layout.splits[TRAIN]), ids, tokenizer, whole=False
+        )
     texts = (document for _, document in reader.read("Measuring the test text", [TEST]))
     return word_ids.text_bytes(texts, ids, tokenizer)
 

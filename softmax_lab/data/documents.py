@@ -10,12 +10,14 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from softmax_lab.data import progress, tables, text
+import numpy as np
+
+from softmax_lab.data import formats, holdout, progress, tables, text
 from softmax_lab.data.layout import Layout
 from softmax_lab.data.settings import DataSettings
+from softmax_lab.data.splits import SPLITS, TRAIN
 from softmax_lab.errors import require
 
-TRAIN, VALID, TEST = SPLITS = range(3)
 HELD_OUT_PARTS = 20
 """A held-out split without files of its own is one of this many parts of the training files."""
 PIECE_LENGTH = 1 << 16
@@ -25,32 +27,41 @@ Document = Iterable[str]
 
 
 class Reader:
-    """Reads the files of a layout, as often as it is asked to."""
+    """Reads the files of a layout, as often as it is asked to.
+
+    Attributes:
+        kind: With "text", each split is one running text. With "documents", each row of a table
+            and each other file is a document. With "ids", the files hold token ids.
+        tables: The format of each file that is a table.
+        cut: The held-out splits that are cut from the training files.
+    """
 
     def __init__(self, layout: Layout, settings: DataSettings) -> None:
         self.layout, self.settings = layout, settings
+        self.cut = [split for split in SPLITS if not layout.splits[split]]
+        self.tables: dict[Path, formats.Format] = {}
+        if not settings.format and all(path.suffix == ".bin" for path in layout.files):
+            self.kind = "ids"
+            return
+        for path in layout.files:
+            if (kind := formats.of_file(path, settings.format, settings.encoding)) != "text":
+                self.tables[path] = kind
+        is_text = not self.tables and max(map(len, layout.splits)) == 1
+        self.kind = "text" if is_text else "documents"
 
     def read(self, activity: str, wanted: Sequence[int] = SPLITS) -> Iterator[tuple[int, Document]]:
         """Each document of the wanted splits, after its split. A running text is one document."""
-        own_files = self.layout.splits
-        shared = [split for split in SPLITS if split == TRAIN or not own_files[split]]
-        pool = own_files[TRAIN] if set(shared) & set(wanted) else []
-        separate = [split for split in wanted if split not in shared]
-        sizes = self._sizes if pool and len(shared) > 1 else None
-        files = [*pool, *(path for split in separate for path in own_files[split])]
-        with progress.reading(activity, files) as on_read:
-            documents = self.documents(pool, on_read)
-            if sizes is None:
-                yield from zip(itertools.repeat(TRAIN), documents)
-            else:
-                cut = _cut_text if self.layout.kind == "text" else _cut_documents
-                parts = cut(documents, dict(zip(shared, sizes, strict=True)))
-                yield from (part for part in parts if part[0] in wanted)
-            for split in separate:
-                yield from zip(itertools.repeat(split), self.documents(own_files[split], on_read))
+        own_files = [self.layout.splits[split] or self.layout.splits[TRAIN] for split in wanted]
+        shares = self._shares if self.cut else None
+        with progress.reading(activity, list(itertools.chain(*own_files))) as on_read:
+            for split, files in zip(wanted, own_files, strict=True):
+                documents = self.documents(files, on_read)
+                if shares is not None and split in (TRAIN, *self.cut):
+                    documents = _share_of(documents, shares, split)
+                yield from zip(itertools.repeat(split), documents)
 
     def by_split(self, activity: str) -> Iterator[tuple[int, Iterator[Document]]]:
-        """Each split that has any text, with its documents. Valid may come after test."""
+        """Each split that has any text, with its documents."""
         for split, own in itertools.groupby(self.read(activity), operator.itemgetter(0)):
             yield split, map(operator.itemgetter(1), own)
 
@@ -58,8 +69,8 @@ class Reader:
         """The documents of these files, but for the blank ones."""
         field, encoding = self.settings.field, self.settings.encoding
         for path in files:
-            if kind := self.layout.tables.get(path):
-                yield from ([cell] for cell in tables.column(path, kind, field, encoding, on_read))
+            if kind := self.tables.get(path):
+                yield from ([cell] for cell in tables.texts(path, kind, field, encoding, on_read))
                 continue
             pieces, opening = text.read_pieces(path, encoding, PIECE_LENGTH, on_read), []
             for piece in pieces:
@@ -69,45 +80,49 @@ class Reader:
                     break
 
     @functools.cached_property
-    def _sizes(self) -> list[int]:
-        """The share of each split that the training files supply: characters, or documents."""
+    def _shares(self) -> np.ndarray | dict[int, range]:
+        """The split of each document in the training files, or else each split's characters."""
         files, name = self.layout.splits[TRAIN], self.layout.name(TRAIN)
-        held_out = sum(not own for own in self.layout.splits)
         with progress.reading("Measuring the text", files) as on_read:
-            documents = self.documents(files, on_read)
-            if self.layout.kind == "text":
-                total = sum(map(len, itertools.chain.from_iterable(documents)))
-                unit, fewest = "characters", HELD_OUT_PARTS
-            else:
-                total, unit, fewest = sum(1 for _ in documents), "documents", held_out + 1
-        require(total, f"{name} is empty. Give a file with text in it.")
+            measured = map(holdout.content_hash, self.documents(files, on_read))
+            hashes, lengths = np.fromiter(measured, (np.int64, 2)).T
+        require(len(hashes), f"{name} is empty. Give a file with text in it.")
+        if self.kind == "documents" and self.settings.holdout == "last":
+            if len(hashes) > len(self.cut):
+                last = self._in_order(len(hashes))
+                return np.repeat(list(last), list(map(len, last.values())))
+        elif self.kind == "documents" and len(np.unique(hashes)) >= HELD_OUT_PARTS:
+            found = holdout.by_hash(hashes, self.cut, HELD_OUT_PARTS)
+            if 2 * lengths[found == TRAIN].sum() > lengths.sum():  # One book may outweigh the rest.
+                return found
         require(
-            total >= fewest,
-            f"{name} is too small to split: it needs at least {fewest} {unit}, and has {total}. "
-            "Give more, or one plain text file, which may be split anywhere.",
+            lengths.sum() >= HELD_OUT_PARTS,
+            f"{name} is too small to split: it needs at least {HELD_OUT_PARTS} characters, and has "
+            f"{lengths.sum()}. Give more text.",
         )
+        return self._in_order(int(lengths.sum()))
+
+    def _in_order(self, total: int) -> dict[int, range]:
+        """Gives each of the splits that are cut a part of `range(total)`, from its end."""
         part = max(total // HELD_OUT_PARTS, 1)
-        return [total - held_out * part] + [part] * held_out
+        edges = [0, *range(total - len(self.cut) * part, total + 1, part)]
+        return dict(zip([TRAIN, *self.cut], map(range, edges, edges[1:]), strict=True))
 
 
-def _cut_documents(
-    documents: Iterator[Document], sizes: dict[int, int]
-) -> Iterator[tuple[int, Document]]:
-    """Gives each split its number of whole documents."""
-    for split, size in sizes.items():
-        yield from zip(itertools.repeat(split), itertools.islice(documents, size))
+def _share_of(
+    documents: Iterator[Document], shares: np.ndarray | dict[int, range], split: int
+) -> Iterator[Document]:
+    """A split's whole documents, or the parts of them that lie within its characters."""
+    if isinstance(shares, np.ndarray):
+        return itertools.compress(documents, shares == split)
 
+    def numbered_pieces() -> Iterator[tuple[int, str]]:
+        start, stop, place = shares[split].start, shares[split].stop, 0
+        for number, document in enumerate(documents):
+            for piece in document:
+                if own := piece[max(start - place, 0) : max(stop - place, 0)]:
+                    yield number, own
+                place += len(piece)
 
-def _cut_text(texts: Iterator[Document], sizes: dict[int, int]) -> Iterator[tuple[int, Document]]:
-    """Gives each split its number of characters."""
-
-    def labelled() -> Iterator[tuple[int, str]]:
-        pieces, rest = itertools.chain.from_iterable(texts), ""
-        for split, size in sizes.items():
-            while size and (piece := rest or next(filter(None, pieces), "")):
-                piece, rest = piece[:size], piece[size:]
-                size -= len(piece)
-                yield split, piece
-
-    for split, own in itertools.groupby(labelled(), operator.itemgetter(0)):
-        yield split, map(operator.itemgetter(1), own)
+    grouped = itertools.groupby(numbered_pieces(), operator.itemgetter(0))
+    return (map(operator.itemgetter(1), own) for _, own in grouped)

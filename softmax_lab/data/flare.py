@@ -4,6 +4,7 @@ A line of `main.tok` is a string, with spaces between its symbols, and the same 
 is 0 or 1. The training pair lies in the folder itself, and the others under `datasets/`.
 """
 
+import dataclasses
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ import numpy as np
 
 from softmax_lab.data import text
 from softmax_lab.data.labelled import MAX_ALPHABET, Examples, LabelledSettings
+from softmax_lab.data.layout import Layout
+from softmax_lab.data.splits import NAMES
 from softmax_lab.errors import InputError, require
 
 STRINGS, LABELS = "main.tok", "labels.txt"
@@ -46,6 +49,11 @@ def load(
     The alphabet is the symbols of all the files in sorted order, unless `data.alphabet` is set. It
     is a string if each symbol is one character.
     """
+    require(
+        settings
+        == dataclasses.replace(settings, valid="", test="", format="", field="", label_field=""),
+        f"{folder} is a FLaRe language, whose files and splits are fixed. Set only data.source.",
+    )
     found = {
         split: _read(folder / place, settings.encoding, max_length)
         for split, place in _FOLDERS.items()
@@ -69,6 +77,13 @@ def load(
         for split, (strings, labels) in found.items()
     }
     return splits, "".join(symbols) if all(len(s) == 1 for s in symbols) else tuple(symbols)
+
+
+def layout_of(folder: Path) -> Layout:
+    """The files of the train, the valid and the test split."""
+    return Layout(
+        [[folder / _FOLDERS[split] / name for name in (STRINGS, LABELS)] for split in NAMES]
+    )
 
 
 def _read(folder: Path, encoding: str, max_length: int) -> tuple[list[list[str]], np.ndarray]:

@@ -9,21 +9,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from softmax_lab.data import columns, formats, sources, splits, text, versions
+from softmax_lab.data import columns, formats, holdout, sources, tables, text
+from softmax_lab.data.layout import Layout
+from softmax_lab.data.settings import FileSettings
+from softmax_lab.data.splits import SPLITS, TRAIN
 from softmax_lab.errors import InputError, require
 
 MAX_ALPHABET = 256
 MAX_PADDED_SYMBOLS = 2**30
-_HELD_OUT_PARTS = 10  # A single file gives one part to valid and one to test.
+_HELD_OUT_PARTS = 10  # A split without files of its own takes one of these.
 _EMPTY = re.compile(r'[\s,;"]*')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LabelledSettings:
-    """The `data.*` keys of a formal language. An empty `source` means that no file is read."""
+class LabelledSettings(FileSettings):
+    """The `data.*` keys of a formal language. An empty `source` means that no file is read.
 
-    source: str = ""
-    encoding: str = "utf-8"
+    Attributes:
+        field: The column of the strings. By default it has a usual name, such as `string`.
+        label_field: The column of the labels, likewise.
+    """
+
+    field: str = ""
+    label_field: str = ""
     alphabet: str = "01"
 
     def __post_init__(self) -> None:
@@ -64,23 +72,42 @@ class Examples(NamedTuple):
         return symbols, lengths
 
 
-def load(
-    settings: LabelledSettings, max_length: int, *, version: int = versions.LATEST
-) -> list[Examples]:
-    """Train, valid and test: a folder's three files, or one file shuffled and split 80/10/10."""
-    path = sources.locate(settings.source)
-    if path.is_dir():
-        files = splits.find(path, tables=True, version=version)
-        return [_read(file, settings, max_length, version) for file in files]
-    examples = _read(path, settings, max_length, version)
-    held_out = len(examples.labels) // _HELD_OUT_PARTS
+def load(settings: LabelledSettings, max_length: int) -> tuple[list[Examples], Layout]:
+    """Train, valid and test, and their files. A split without files takes a tenth of train."""
+    layout = sources.files(settings)
+    found = {
+        split: _joined([_read(path, settings, max_length) for path in files])
+        for split, files in enumerate(layout.splits)
+        if files
+    }
+    if cut := [split for split in SPLITS if split not in found]:
+        parts = _parts(found[TRAIN], cut, settings, layout.name(TRAIN))
+        found |= dict(zip([TRAIN, *cut], map(found[TRAIN].take, parts), strict=True))
+    return [found[split] for split in SPLITS], layout
+
+
+def _joined(parts: list[Examples]) -> Examples:
+    strings = [string for part in parts for string in part.strings]
+    return Examples(strings, np.concatenate([part.labels for part in parts]))
+
+
+def _parts(
+    examples: Examples, cut: list[int], settings: LabelledSettings, name: str
+) -> list[np.ndarray]:
+    """The indices of the training strings, and of each split that is cut from them."""
+    spelt = ("".join(settings.symbols[i] for i in string) for string in examples.strings)
+    hashes = np.array([holdout.content_hash([string])[0] for string in spelt])
+    count = len(set(hashes)) if settings.holdout == "hash" else len(hashes)
     require(
-        held_out,
-        f"{path} has {len(examples.labels)} strings; splitting needs at least {_HELD_OUT_PARTS}.",
+        count >= _HELD_OUT_PARTS,
+        f"{name} has {count} different strings; splitting needs at least {_HELD_OUT_PARTS}.",
     )
+    if settings.holdout == "hash":
+        found = holdout.by_hash(hashes, cut, _HELD_OUT_PARTS)
+        return [np.flatnonzero(found == split) for split in (TRAIN, *cut)]
     # RandomState, unlike Generator, is promised to give the same order in every NumPy release.
-    order = np.random.RandomState(0).permutation(len(examples.labels))
-    return [examples.take(part) for part in np.split(order, [-2 * held_out, -held_out])]
+    order, part = np.random.RandomState(0).permutation(count), count // _HELD_OUT_PARTS
+    return np.split(order, range(count - len(cut) * part, count, part))
 
 
 def checksum(examples: list[Examples]) -> str:
@@ -92,10 +119,9 @@ def checksum(examples: list[Examples]) -> str:
     return digest.hexdigest()
 
 
-def _read(path: Path, settings: LabelledSettings, max_length: int, version: int) -> Examples:
-    if version > 1:
-        formats.require_plain_text(path, settings.encoding, tables=True)
-        text.require_fits_in_memory(path)
+def _read(path: Path, settings: LabelledSettings, max_length: int) -> Examples:
+    kind = formats.of_file(path, settings.format, settings.encoding, header=True)
+    text.require_fits_in_memory(path)
     lines = (
         (number, unicodedata.normalize("NFC", line))
         for number, line in enumerate(text.read_lines(path, settings.encoding, 4 * max_length), 1)
@@ -103,8 +129,12 @@ def _read(path: Path, settings: LabelledSettings, max_length: int, version: int)
     )
     ids = {symbol: index for index, symbol in enumerate(settings.symbols)}
     strings, labels = [], []
-    read = columns.read if version > 1 else columns.read_version_1
-    for number, string, label in read(lines, settings.symbols, path):
+    if kind in ("jsonl", "parquet"):
+        fields = [settings.field or "string", settings.label_field or "label"]
+        examples = columns.of_cells(tables.rows(path, kind, fields, settings.encoding), path)
+    else:
+        examples = columns.read(lines, settings.symbols, path, settings.field, settings.label_field)
+    for number, string, label in examples:
         if len(string) > max_length:
             raise InputError(f"{path}, line {number}: over {max_length:,} symbols long.")
         try:

@@ -66,13 +66,15 @@ def batches(documents: Iterable[Iterable[str]]) -> Iterator[list[Passage]]:
 
 
 def encode(batch: Sequence[Passage], tokenizer: SubwordTokenizer, *, ends: bool) -> Iterator[int]:
-    """The passages' ids. With `ends`, each document ends in one end-of-text token."""
+    """The passages' ids. With `ends`, each document has one opening and one end-of-text token."""
     encoded = tokenizer.encode_batch([passage.before + passage.text for passage in batch])
     for index, (passage, ids) in enumerate(zip(batch, encoded, strict=True)):
         if passage.before:
             extra = tokenizer.encode(passage.before).tolist()
             is_apart = ids[: len(extra)] == extra
             ids = ids[len(extra) :] if is_apart else tokenizer.encode(passage.text).tolist()
+        elif ends and tokenizer.opening is not None and ids[:1] != [tokenizer.opening]:
+            ids.insert(0, tokenizer.opening)
         if ends and passage.is_last and ids[-1:] != [tokenizer.end]:
             ids.append(tokenizer.end)
         encoded[index] = ids

@@ -1,8 +1,9 @@
-"""The config keys that say which text a language model reads, and how."""
+"""The config keys that say which files a task reads, and how."""
 
 import dataclasses
 
-from softmax_lab.data import vocabulary
+from softmax_lab.data import formats, vocabulary
+from softmax_lab.data.holdout import Holdout
 from softmax_lab.data.tokenizers import registry
 from softmax_lab.errors import require
 
@@ -10,14 +11,34 @@ DEFAULT_FIELD = "text"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    """The `data.*` keys.
+class FileSettings:
+    """The `data.*` keys that every task with files has.
 
     Attributes:
         source: A data set's name, a file, a folder or a glob.
+        valid: The validation files, as a file, a folder or a glob. With this or with `test`, no
+            name under `source` has a meaning.
+        test: The test files, likewise.
+        holdout: How a split without files is cut from the training files.
+        format: That of every file. By default each file's suffix decides.
+        encoding: That of the text files.
+    """
+
+    source: str = ""
+    valid: str = ""
+    test: str = ""
+    holdout: Holdout = "hash"
+    format: formats.Choice = ""
+    encoding: str = "utf-8"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSettings(FileSettings):
+    """A language model's `data.*` keys.
+
+    Attributes:
         field: The column of a table that holds the documents.
         tokenizer: A tokeniser's call string, or the path of a `tokenizer.json`.
-        encoding: That of the text files.
         min_count: A word that is rarer than this in the training text becomes `<unk>`.
         max_vocab: The most words to keep, or 0 for all.
     """
@@ -25,7 +46,6 @@ class DataSettings:
     source: str = "sotu"
     field: str = DEFAULT_FIELD
     tokenizer: str = "words"
-    encoding: str = "utf-8"
     min_count: int = 1
     max_vocab: int = 0
 

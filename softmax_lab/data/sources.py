@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from softmax_lab.data import cache, corpus, downloads, layout, passages, splits, versions
+from softmax_lab.data import cache, corpus, downloads, formats, layout, passages, splits
 from softmax_lab.data.corpus import Corpus
-from softmax_lab.data.documents import TRAIN, Reader
-from softmax_lab.data.settings import DEFAULT_FIELD, DataSettings
+from softmax_lab.data.documents import Reader
+from softmax_lab.data.layout import Layout
+from softmax_lab.data.settings import DEFAULT_FIELD, DataSettings, FileSettings
+from softmax_lab.data.splits import TRAIN
 from softmax_lab.data.tokenizers import Rule, SubwordTokenizer, Tokenizer, registry
 from softmax_lab.data.zipf import zipf
 from softmax_lab.errors import InputError, require, unknown
@@ -31,61 +34,66 @@ def is_synthetic(source: str) -> bool:
     return source.partition("(")[0].strip() in SYNTHETIC.names()
 
 
-def load(
-    settings: DataSettings,
-    *,
-    version: int = versions.LATEST,
-    tokenizer: SubwordTokenizer | None = None,
-) -> Corpus:
-    """The corpus that the settings describe.
-
-    Args:
-        settings: The `data.*` keys.
-        version: That of the rules by which files are read.
-        tokenizer: A model's own tokeniser, which then takes the place of `data.tokenizer`.
-    """
+def load(settings: DataSettings, *, tokenizer: SubwordTokenizer | None = None) -> Corpus:
+    """The corpus that the settings describe. A model's own `tokenizer` replaces theirs."""
     if is_synthetic(settings.source):
         require(
-            dataclasses.replace(DataSettings(), source=settings.source) == settings,
-            f"{settings.source} reads no text, so leave data.field, data.tokenizer, data.encoding, "
-            "data.min_count and data.max_vocab at their defaults.",
+            dataclasses.replace(DataSettings(), source=settings.source, holdout=settings.holdout)
+            == settings,
+            f"{settings.source} reads no text, so leave the other data.* keys at their defaults.",
         )
         require(tokenizer is None, f"{settings.source} has no text for the model's tokeniser.")
         return SYNTHETIC.bind(settings.source)()
     if tokenizer is not None:
         settings.require_whole_vocabulary()
-    reader = Reader(_layout(settings, version), settings)
+    reader = Reader(_layout(settings), settings)
     require(
-        reader.layout.tables or settings.field == DEFAULT_FIELD,
+        reader.tables or settings.field == DEFAULT_FIELD,
         f"data.field={settings.field} names a column, but {settings.source} holds no table: no "
-        ".jsonl, .csv, .tsv or .parquet file.",
+        ".jsonl, .csv, .tsv or .parquet file. For a table with another suffix, set data.format.",
     )
-    return cache.prepared(reader, tokenizer or _cutter(reader), version=version)
+    return dataclasses.replace(
+        cache.prepared(reader, tokenizer or _cutter(reader)), layout=reader.layout
+    )
 
 
 def encode(
     path: Path, tokenizer: Tokenizer, settings: DataSettings
 ) -> tuple[np.ndarray, int | None]:
     """The ids of a text or a table, and its length in UTF-8 if it survives the tokeniser."""
-    return corpus.encode(Reader(layout.of_file(path, settings.encoding), settings), tokenizer)
+    return corpus.encode(Reader(Layout([[path], [], []]), settings), tokenizer)
 
 
-def _layout(settings: DataSettings, version: int) -> layout.Layout:
-    source, encoding = settings.source, settings.encoding
-    is_a_name = os.path.lexists(os.path.expanduser(source))  # noqa: PTH111 (never raises)
-    if layout.is_glob(source) and "://" not in source and not is_a_name:
-        return layout.of_glob(source, encoding)
-    path = locate(source)
-    if version == 1:
-        return layout.as_text(splits.find(path, version=version) if path.is_dir() else [path])
-    return layout.of_folder(path, encoding) if path.is_dir() else layout.of_file(path, encoding)
+def files(settings: FileSettings, *, language: str = "", ids: bool = False) -> Layout:
+    """The files of each split: texts and tables, or those of one language, or those of ids."""
+    valid, test = (
+        _path(place, f"data.{key}") if (place := getattr(settings, key)) else None
+        for key in ("valid", "test")
+    )
+    wanted = layout.Wanted(formats.of_name, "texts or tables")
+    if language:
+        marked = re.compile(rf"(?i)(.*\.)?{re.escape(language)}(\..*)?").fullmatch
+        wanted = layout.Wanted(
+            lambda path: marked(path.name), f"files named like train.{language}", True
+        )
+    if ids:
+        wanted = layout.Wanted(lambda path: path.suffix == ".bin", "token ids")
+    return layout.find(locate(settings.source), valid, test, wanted)
+
+
+def _layout(settings: DataSettings) -> Layout:
+    """Token ids go before the text that they were made of, unless that is itself split by name."""
+    folder = locate(settings.source)
+    names = [path for path in folder.iterdir() if splits.is_named(path)] if folder.is_dir() else []
+    has_ids = sum(path.suffix == ".bin" for path in names) > 1 or folder / "train.bin" in names
+    return files(settings, ids=has_ids and not any(map(formats.of_name, names)))
 
 
 def _cutter(reader: Reader) -> Rule | SubwordTokenizer:
     """The tokeniser that `data.tokenizer` names or, if it has words, only its rule."""
     name = reader.settings.tokenizer
     require(
-        reader.layout.kind != "ids" or not (registry.rule(name) or registry.learns(name)),
+        reader.kind != "ids" or not (registry.rule(name) or registry.learns(name)),
         f"{reader.layout.name(TRAIN)} holds token ids, so set data.tokenizer to the tokenizer.json "
         "that wrote them: GPT-2's, for most of nanoGPT's data. If a meta.pkl lists its characters, "
         "give the text itself, with data.tokenizer=characters.",
@@ -102,19 +110,27 @@ def _cutter(reader: Reader) -> Rule | SubwordTokenizer:
 
 
 def locate(source: str) -> Path:
-    """The file or folder of a source. A name comes before a path, which `./` then selects."""
+    """The file, folder or glob of a source. A name comes before a path, which `./` then selects."""
     if source == _BUNDLED:
         return Path(__file__).with_name(_BUNDLED)
     if source in downloads.DATA_SETS:
         return downloads.fetch(source)
-    require("://" not in source, f"data.source: {source} is a URL. Download it, and give its path.")
+    return _path(source, "data.source")
+
+
+def _path(place: str, key: str) -> Path:
+    require("://" not in place, f"{key}: {place} is a URL. Download it, and give its path.")
+    is_a_name = os.path.lexists(os.path.expanduser(place))  # noqa: PTH111 (never raises)
+    if layout.is_glob(place) and not is_a_name:
+        return Path(place)
     try:
-        path = Path(source).expanduser()
+        path = Path(place).expanduser()
         exists, regular = path.exists(), path.is_file() or path.is_dir()
     except (OSError, RuntimeError) as error:
-        raise InputError(f"Cannot read data.source: {error}") from None
+        raise InputError(f"Cannot read {key}: {error}") from None
     if not exists:
-        hint = f" {unknown('data set', source, names())}" if path.name == source else ""
-        raise InputError(f"data.source: there is no file or folder {path.absolute()}.{hint}")
-    require(regular, f"data.source: {path} is a pipe or a device. Save the text to a file first.")
+        is_name = path.name == place and key == "data.source"
+        hint = f" {unknown('data set', place, names())}" if is_name else ""
+        raise InputError(f"{key}: there is no file or folder {path.absolute()}.{hint}")
+    require(regular, f"{key}: {path} is a pipe or a device. Save the text to a file first.")
     return path

@@ -1,162 +1,105 @@
-"""Finds a folder's train, valid and test files by their names."""
+"""Tells a file's split by its name, as Hugging Face's `datasets` does.
+
+The convention is that of https://huggingface.co/docs/hub/datasets-file-names-and-splits: a split's
+keyword is a word of the file's name or of a folder above it. Where that could mislead, we refuse.
+"""
 
 import functools
 import operator
 import re
-import warnings
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-from softmax_lab.data import formats, text, versions
-from softmax_lab.errors import InputError, require
+from softmax_lab.data import formats
+from softmax_lab.errors import InputError
 
-_SPELLINGS = {
-    "train": {"train", "training"},
-    "valid": {"valid", "validation", "val", "dev", "tst2012"},
-    "test": {"test", "testing", "tst2013"},
+TRAIN, VALID, TEST = SPLITS = range(3)
+NAMES = ("train", "valid", "test")
+_KEYWORDS = {  # IWSLT 2015 names its held-out sets by year.
+    **dict.fromkeys(["train", "training"], TRAIN),
+    **dict.fromkeys(["validation", "valid", "val", "dev", "tst2012"], VALID),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation", "heldout", "holdout"], TEST),
+    "tst2013": TEST,
 }
-"""IWSLT 2015 names its valid and test sets by year."""
-_SPLIT_WORDS = set().union(*_SPELLINGS.values())
-
-# What else lies in a project's folder under a name such as train.py or requirements-dev.txt.
-_OTHER_SUFFIXES = {
-    suffix: kind
-    for kind, suffixes in {
-        "a program": ".py .pyi .sh .bash .zsh .bat .cmd .ps1 .slurm .sbatch .r .jl .lua .js .ts .c "
-        ".cc .cpp .cu .h .go .rs .java .rb .sql .mk",
-        "a file of settings": ".yaml .yml .toml .cfg .ini .conf .gin .env",
-        "a log": ".log .err",
-        "a leftover": ".orig .old .tmp .swp .part .crdownload .lock .md5 .sha256 .identifier",
-    }.items()
-    for suffix in suffixes.split()
-}
-_OTHER_WORDS = re.compile(
-    "(readme|note|requirement|makefile|dockerfile|config|script"
-    "|log|loss|metric|result|score|stat|vocab|pred|prediction)s?"
-)
-_TEXT_SUFFIXES = re.compile(r"\.(txt|text|tokens|raw|csv|tsv|\d+)")
+_FILLER = re.compile(r"(data|set|split)+$")
+_FEW = 10
 
 
-def find(
-    folder: Path, language: str = "", *, tables: bool = False, version: int = versions.LATEST
-) -> list[Path]:
-    """A folder's train, valid and test files, of one language if given.
+def by_name(root: Path, files: Sequence[Path]) -> list[list[Path]]:
+    """The train, the valid and the test files. A file that is in none of them is left out."""
+    words = {path: _words_of_name(path.relative_to(root)) for path in files}
+    named = [path for path in files if words[path].keys() & _KEYWORDS]
+    if _by_chance(named, words):
+        named = []
+    if len(named) > 1:  # In training_data.test.txt, only the word that its kin lack counts.
+        shared = functools.reduce(operator.and_, (words[path] for path in named))
+        if all((words[path] - shared).keys() & _KEYWORDS for path in named):
+            words |= {path: words[path] - shared for path in named}
 
-    With `tables`, CSV and TSV files count as text.
-    """
-    try:
-        files = sorted(path for path in folder.iterdir() if path.is_file())
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    words = {
-        path: Counter(_words(path.name))
-        for path in files
-        if not is_hidden(path.name)
-        if not language or language.lower() in path.name.lower().split(".")
-    }
-    words = {path: own for path, own in words.items() if own.keys() & _SPLIT_WORDS}
-    if version == 1:
-        return _one_of_each(folder, language, words, {})
-    passed_over = _not_text(words, language, tables)
-    passed_over |= _not_the_corpus({p: own for p, own in words.items() if p not in passed_over})
-    # The splits of training_data.train.txt and its kin are told by the words that they don't share.
-    shared = _shared([own for path, own in words.items() if path not in passed_over])
-    distinct = {path: own if path in passed_over else own - shared for path, own in words.items()}
-    if any(own.keys() & _SPLIT_WORDS for path, own in distinct.items() if path not in passed_over):
-        words = distinct
-    found = _one_of_each(folder, language, words, passed_over)
-    if not language:
-        _warn_of_an_odd_type(found)
-    return found
+    groups: list[list[Path]] = [[], [], []]
+    for path in named:
+        first, *others = {_KEYWORDS[word] for word in words[path] if word in _KEYWORDS}
+        if others:
+            raise _two_readings(root, [path], "names several splits")
+        groups[first].append(path)
+    for name, own in zip(NAMES, groups, strict=True):
+        loose = [path for path in own if path.parent == own[0].parent]
+        kinds = {(_is_bare(words[path]), formats.of_name(path)) for path in loose}
+        if len(kinds) > 1 and not _in_named_folder(own[0].relative_to(root)):
+            raise _two_readings(root, loose, f"may each be the {name} split, or be parts of it")
 
-
-def named_by(name: str) -> list[int]:
-    """The splits that the words of a name stand for, in order: 0 is train, 1 valid and 2 test."""
-    splits = list(enumerate(_SPELLINGS.values()))
-    return [split for word in _words(name) for split, spellings in splits if word in spellings]
-
-
-def is_hidden(name: str) -> bool:
-    """Whether a name is that of a hidden file, an editor's lock or a backup."""
-    return name.startswith((".", "~")) or name.endswith(("~", ".bak"))
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"tst\d+|[a-z]+", name.lower())
-
-
-def _one_of_each(
-    folder: Path, language: str, words: dict[Path, Counter[str]], passed_over: dict[Path, str]
-) -> list[Path]:
-    advice = (
-        f"Name it like SPLIT.{language}, or set data.source_language and data.target_language."
-        if language
-        else "A folder needs three, named like train.txt, valid.txt and test.txt. To have one "
-        "file split for you, give its path as data.source."
-    )
-    found: list[Path] = []
-    for split, spellings in _SPELLINGS.items():
-        named = [path for path in words if words[path].keys() & spellings and path not in found]
-        matches = [path for path in named if path not in passed_over]
-        if not matches:
-            wanted = f"{split} file" + (f" in the language {language}" if language else "")
-            reasons = "".join(f" {p.name} is {passed_over[p]}." for p in named[:3])
-            raise InputError(f"{folder} has no {wanted}.{reasons} {advice}")
-        require(
-            len(matches) == 1,
-            f"{folder} has {len(matches)} {split} files "
-            f"({', '.join(path.name for path in matches[:5])}). Keep one, or give one file's path.",
+    unnamed = sorted({*files} - {*named})
+    if not groups[TRAIN]:
+        return [unnamed, groups[VALID], groups[TEST]]
+    is_clear = len(named) > len(groups[TRAIN]) and all(_is_bare(words[p]) for p in groups[TRAIN])
+    if len(unnamed) > (_FEW if is_clear else 0):
+        raise _two_readings(
+            root, named, f"may name splits, but {len(unnamed):,} other files do not"
         )
-        found += matches
-    return found
+    return groups
 
 
-def _not_text(words: dict[Path, Counter[str]], language: str, tables: bool) -> dict[Path, str]:
-    """The files that are something else, such as programs, and what each is."""
-    suffixes = set(map(formats.suffix, words))
-    if len(words) > 1 and len(suffixes) == 1 and not suffixes & {".py", ".sh"}:
-        return {}  # A corpus may well consist of logs, or of C.
-    kinds = {
-        path: _kind(path)
-        for path in words
-        if formats.suffix(path) != f".{language.lower()}"  # train.pt is Portuguese.
-    }
-    return {
-        path: kind
-        for path, kind in kinds.items()
-        if kind and not (tables and kind == formats.TABLE)
-    }
+def is_named(path: Path) -> bool:
+    """Whether a file's own name has a split's keyword."""
+    return bool(_words(formats.without_suffix(path)).keys() & _KEYWORDS)
 
 
-def _kind(path: Path) -> str | None:
-    if not path.suffix:
-        with text.opened(path) as file:
-            return "a program" if file.read(3) == b"#!/" else None
-    return _OTHER_SUFFIXES.get(formats.suffix(path)) or formats.by_name(path)
+def _words_of_name(path: Path) -> Counter[str]:
+    """The words of the outermost folder that names a split, or else those of the file."""
+    names = [*path.parent.parts, formats.without_suffix(path)]
+    return next((own for own in map(_words, names) if own.keys() & _KEYWORDS), _words(names[-1]))
 
 
-def _not_the_corpus(words: dict[Path, Counter[str]]) -> dict[Path, str]:
-    """Files such as train_log.txt. A word that all the names share is the corpus's own name."""
-    shared = _shared(list(words.values())) if len(words) > 1 else Counter()
-    return {
-        path: f"passed over for the word {word!r} in its name"
-        for path, own in words.items()
-        for word in own - shared
-        if _OTHER_WORDS.fullmatch(word)
-    }
+def _words(name: str) -> Counter[str]:
+    """`myTrainset-00000-of-00008` has the words `my` and `train`."""
+    name = re.sub(r"-\d+-of-\d+.*", "", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)).lower()
+    words = re.findall(r"tst\d+|[^\W\d_]+", re.sub(r"(?<=held|hold)[-_ ](?=out)", "", name))
+    return Counter(filter(None, (_FILLER.sub("", word) for word in words)))
 
 
-def _shared(names: list[Counter[str]]) -> Counter[str]:
-    return functools.reduce(operator.and_, names) if names else Counter()
+def _is_bare(words: Counter[str]) -> bool:
+    return words.keys() <= _KEYWORDS.keys()
 
 
-def _warn_of_an_odd_type(files: list[Path]) -> None:
-    suffixes = [formats.suffix(path) for path in files]
-    for split, path, suffix in zip(_SPELLINGS, files, suffixes, strict=True):
-        is_text = not suffix or _TEXT_SUFFIXES.fullmatch(suffix) or suffix[1:] in _SPLIT_WORDS
-        if suffixes.count(suffix) == 1 and not is_text:
-            warnings.warn(
-                f"{path} is read as the {split} split, though the other splits are not {suffix} "
-                "files. If it is something else, move it away.",
-                stacklevel=2,
-            )
+def _in_named_folder(path: Path) -> bool:
+    return any(_words(part).keys() & _KEYWORDS for part in path.parent.parts)
+
+
+def _by_chance(named: Sequence[Path], words: dict[Path, Counter[str]]) -> bool:
+    """Whether these are a few texts among many, with titles of their own like `turing-test.md`."""
+    titles = {path: frozenset(own.keys() - _KEYWORDS) for path, own in words.items()}
+    counts = Counter(titles.values())
+    return _FEW * len(named) <= len(words) and all(
+        titles[path] and counts[titles[path]] == 1 and formats.of_name(path) in ("text", None)
+        for path in named
+    )
+
+
+def _two_readings(root: Path, files: Sequence[Path], doubt: str) -> InputError:
+    listed = ", ".join(str(path.relative_to(root)) for path in files[:_FEW])
+    return InputError(
+        f"In {root}, {listed}{', ...' * (len(files) > _FEW)} {doubt}. Name the held-out files with "
+        "data.valid and data.test, and the training files with data.source. Each takes a file, a "
+        "folder or a glob, and the files' names then mean nothing."
+    )

@@ -1,4 +1,4 @@
-"""Streams the text column of a table: JSON Lines, CSV, TSV or Parquet."""
+"""Streams some columns of a table: JSON Lines, CSV, TSV or Parquet."""
 
 import csv
 import itertools
@@ -17,24 +17,34 @@ _HEADER_WITHIN = 20  # Lines. A spreadsheet may have a title above its header.
 _PARQUET_ROWS = 256
 
 
-def column(
-    path: Path, kind: str, field: str, encoding: str, on_read: text.OnRead = None
-) -> Iterator[str]:
-    """The column's texts, in order. A row whose text is null or blank is left out.
+def rows(
+    path: Path,
+    kind: formats.Format,
+    fields: Sequence[str],
+    encoding: str,
+    on_read: text.OnRead = None,
+) -> Iterator[tuple[int, list[Any]]]:
+    """Each row's cells in these columns, after the number of its line or, in Parquet, of its row.
 
     Args:
         path: The file, which may be compressed.
-        kind: What `formats.corpus_format` says that it is.
-        field: The column's name.
+        kind: Its format.
+        fields: The columns' names.
         encoding: That of a file other than Parquet.
         on_read: Is told how many bytes each read takes from the disk.
     """
-    if kind == formats.PARQUET:
-        unit, cells = "row", _parquet(path, field, on_read)
-    else:
-        read = _json_lines if kind == formats.JSON_LINES else _delimited
-        unit, cells = "line", read(path, field, _lines(path, encoding, on_read))
-    for number, cell in cells:
+    if kind == "parquet":
+        return _parquet(path, fields, on_read)
+    read = _json_lines if kind == "jsonl" else _delimited
+    return read(path, fields, _lines(path, encoding, on_read))
+
+
+def texts(
+    path: Path, kind: formats.Format, field: str, encoding: str, on_read: text.OnRead = None
+) -> Iterator[str]:
+    """The column's texts, in order. A row whose text is null or blank is left out."""
+    unit = "row" if kind == "parquet" else "line"
+    for number, (cell,) in rows(path, kind, [field], encoding, on_read):
         if cell is None:
             continue
         if not isinstance(cell, str):
@@ -63,8 +73,10 @@ def _lines(path: Path, encoding: str, on_read: text.OnRead) -> Iterator[str]:
         yield line
 
 
-def _json_lines(path: Path, field: str, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
-    advice = "JSON Lines has one object on each line."
+def _json_lines(
+    path: Path, fields: Sequence[str], lines: Iterable[str]
+) -> Iterator[tuple[int, Any]]:
+    advice = "JSON Lines has one object on each line. Convert an array with `jq -c '.[]'`."
     decoder = json.JSONDecoder(strict=False)  # A string may hold a tab as it is.
     for number, line in enumerate(lines, start=1):
         if not line.strip():
@@ -76,26 +88,29 @@ def _json_lines(path: Path, field: str, lines: Iterable[str]) -> Iterator[tuple[
             raise InputError(f"{path}, line {number}: not JSON ({cause}). {advice}") from None
         if not isinstance(record, dict):
             raise InputError(f"{path}, line {number}: not a JSON object. {advice}")
-        if field not in record:
-            raise _no_column(f"{path}, line {number}", field, list(record))
-        yield number, record[field]
+        for field in fields:
+            if field not in record:
+                raise _no_column(f"{path}, line {number}", field, list(record))
+        yield number, [record[field] for field in fields]
 
 
-def _delimited(path: Path, field: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+def _delimited(
+    path: Path, fields: Sequence[str], lines: Iterator[str]
+) -> Iterator[tuple[int, Any]]:
     opening = list(itertools.islice(lines, _HEADER_WITHIN))
     if not "".join(opening).strip():
         return
-    header_line, delimiter, names = _header(path, field, opening)
-    index = _index(path, field, names)
+    header_line, delimiter, names = _header(path, fields[0], opening)
+    indices = [_index(path, field, names) for field in fields]
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     rest = itertools.chain(opening[header_line:], lines)
     # A header such as `id, text` shows that a space after a separator is no part of the cell.
     is_spaced = opening[header_line - 1].count(f"{delimiter} ") == len(names) - 1 > 0
-    rows = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     advice = 'A cell with a separator, a quote or a line break goes in quotes, with "" for a quote.'
     number = header_line + 1
     try:
-        for row in rows:
+        for row in reader:
             is_header = len(row) > 1 and row == names  # As where two files were joined.
             if any(map(str.strip, row)) and not is_header:
                 if len(row) < len(names) or any(map(str.strip, row[len(names) :])):
@@ -103,10 +118,21 @@ def _delimited(path: Path, field: str, lines: Iterator[str]) -> Iterator[tuple[i
                         f"{path}, line {number}: the header has {len(names)} cells, but this row "
                         f"has {len(row)}. {advice}"
                     )
-                yield number, row[index]
-            number = header_line + rows.line_num + 1
+                if delimiter == "\t" and _may_be_several_rows(row):
+                    raise InputError(
+                        f"{path}, line {number}: a cell's opening quote closes lines later, "
+                        f"yet each of those lines could be a row of its own. {advice}"
+                    )
+                yield number, [row[index] for index in indices]
+            number = header_line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {number}: a quote is amiss ({error}). {advice}") from None
+
+
+def _may_be_several_rows(cells: list[str]) -> bool:
+    """Whether a record's lines each have a whole row's tabs. Many TSV files quote nothing."""
+    lines = [line for line in "\t".join(cells).split("\n") if line]
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def _header(path: Path, field: str, opening: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -124,7 +150,8 @@ def _header(path: Path, field: str, opening: Sequence[str]) -> tuple[int, str, l
         for delimiter, names in readings.items():
             if field.lower() in map(str.lower, names) and len(filled[delimiter]) > len(widest):
                 # A table of one column has no separator, and so need not quote its commas.
-                return number, delimiter if len(names) > 1 else "\0", names
+                alone = "\t" if formats.of_name(path) == "tsv" else "\0"
+                return number, delimiter if len(names) > 1 else alone, names
         if len(widest) < 2:
             widest = max(widest, *filled.values(), key=len)
     raise _no_column(path, field, widest)
@@ -135,7 +162,7 @@ def _names(line: str, delimiter: str) -> list[str]:
     return [name.strip() for name in next(cells)]
 
 
-def _parquet(path: Path, field: str, on_read: text.OnRead) -> Iterator[tuple[int, Any]]:
+def _parquet(path: Path, fields: Sequence[str], on_read: text.OnRead) -> Iterator[tuple[int, Any]]:
     import pyarrow
     from pyarrow import parquet
 
@@ -144,13 +171,14 @@ def _parquet(path: Path, field: str, on_read: text.OnRead) -> Iterator[tuple[int
             # Without these options, a whole row group is read at once.
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             names = table.schema_arrow.names
-            name = names[_index(path, field, names)]
-            batches = table.iter_batches(_PARQUET_ROWS, columns=[name], use_threads=False)
-            cells = (cell for batch in batches for cell in batch.column(name).to_pylist())
-            for number, cell in enumerate(cells, start=1):
-                yield number, cell.decode() if isinstance(cell, bytes) else cell
+            names = [names[_index(path, field, names)] for field in fields]
+            batches = table.iter_batches(_PARQUET_ROWS, columns=names, use_threads=False)
+            records = (record for batch in batches for record in batch.to_pylist())
+            for number, record in enumerate(records, start=1):
+                cells = (record[name] for name in names)
+                yield number, [cell.decode() if isinstance(cell, bytes) else cell for cell in cells]
         except UnicodeError:
-            raise InputError(f"{path}: the column {field!r} is not UTF-8 text.") from None
+            raise InputError(f"{path}: the column {fields[0]!r} is not UTF-8 text.") from None
         except pyarrow.ArrowException as error:
             raise InputError(f"Cannot read {path} as Parquet: {error}") from None
 

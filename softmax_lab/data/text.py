@@ -32,7 +32,10 @@ COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 BYTE_ORDER_MARK = "\ufeff"
 _MEMORY_PER_BYTE = 4  # The least that a line takes, once it is cut into words or cells.
-_ADVICE = "Set data.encoding to the encoding it was saved in, such as gbk, cp1252 or utf-16."
+_ADVICE = (
+    "If it is text, set data.encoding to the encoding it was saved in, such as gbk, cp1252 or "
+    "utf-16. If it is an archive or a document, unpack it or save its text as a plain text file."
+)
 
 # A decoder reads ahead, so its error cannot tell the line. It leaves a NUL there instead.
 codecs.register_error("softmax_lab.nul", lambda error: ("\0", error.end))

@@ -62,7 +62,7 @@ def count(file: IO[bytes], start: int, stop: int, vocab_size: int) -> np.ndarray
 def require_text(ids: Iterable[np.ndarray], end: int, source: object) -> None:
     """Refuses a source that gave no id but the one that ends a text."""
     has_text = any((chunk != end).any() for chunk in ids)
-    require(has_text, f"{source} is empty. Give a file with text in it.")
+    require(has_text, f"{source} is empty, or too small to split. Give more text.")
 
 
 def renumber(file: IO[bytes], new_ids: np.ndarray) -> None:

@@ -11,27 +11,32 @@ import numpy as np
 
 from softmax_lab.data import documents, passages, progress, text, token_file, vocabulary
 from softmax_lab.data.documents import Document, Reader
+from softmax_lab.data.splits import SPLITS, TRAIN
 from softmax_lab.data.tokenizers import END, UNKNOWN, Rule, WordTokenizer, tokenize
 from softmax_lab.errors import InputError, require
 
 
 def write(
-    reader: Reader, rule: Rule, store: IO[bytes], version: int
+    reader: Reader, rule: Rule, store: IO[bytes]
 ) -> tuple[vocabulary.Vocabulary, list[tuple[int, int]]]:
     """Writes the ids to the store. Gives the vocabulary, and where each split begins and ends."""
     layout, settings = reader.layout, reader.settings
     # Words are numbered as they appear, and renumbered once their counts are known.
     numbers = _Numbering({UNKNOWN: 0, END: 1})
     spans = [(0, 0)] * 3
-    for split, tokens in _splits(reader, rule, version):
+    for split, tokens in _splits(reader, rule):
         numbers.source, start = layout.name(split), token_file.size(store)
         token_file.append(store, map(numbers.__getitem__, tokens))
         spans[split] = start, token_file.size(store)
-    is_one_text = layout.kind == "text" and len(layout.files) == 1
-    for split, span in enumerate(spans[:1] if is_one_text else spans):
-        token_file.require_text(token_file.chunks(store, *span), numbers[END], layout.name(split))
-    if is_one_text:
-        spans = _split(token_file.size(store), layout.files[0])
+    cut = reader.cut if reader.kind == "text" else []
+    for split in (split for split in SPLITS if split not in cut):
+        chunks = token_file.chunks(store, *spans[split])
+        token_file.require_text(chunks, numbers[END], layout.name(split))
+    if cut:  # A running text's held-out splits are its last tokens.
+        for split, own in zip(
+            [TRAIN, *cut], _cut(spans[TRAIN][1], len(cut), layout.name(TRAIN)), strict=True
+        ):
+            spans[split] = own
 
     counts = token_file.count(store, *spans[0], len(numbers))
     kept = vocabulary.most_frequent(
@@ -46,12 +51,10 @@ def write(
     return kept, spans
 
 
-def of_text(
-    path: Path, rule: Rule, encoding: str, version: int, on_read: text.OnRead = None
-) -> Iterator[str]:
+def of_text(path: Path, rule: Rule, encoding: str, on_read: text.OnRead = None) -> Iterator[str]:
     """The tokens of a running text."""
     pieces = text.read_pieces(path, encoding, documents.PIECE_LENGTH, on_read)
-    return itertools.chain.from_iterable(tokenize(pieces, rule, path, version=version))
+    return itertools.chain.from_iterable(tokenize(pieces, rule, path))
 
 
 def of_documents(texts: Iterable[Document], rule: Rule, source: str) -> Iterator[str]:
@@ -118,12 +121,13 @@ def _bytes_of_ending(
     return size - added if ending.digest() == decoded.digest() else None
 
 
-def _splits(reader: Reader, rule: Rule, version: int) -> Iterator[tuple[int, Iterator[str]]]:
+def _splits(reader: Reader, rule: Rule) -> Iterator[tuple[int, Iterator[str]]]:
     layout, activity = reader.layout, "Cutting the text into tokens"
-    if layout.kind == "text":
+    if reader.kind == "text":
         with progress.reading(activity, layout.files) as on_read:
-            for split, path in enumerate(layout.files):
-                yield split, of_text(path, rule, reader.settings.encoding, version, on_read)
+            for split in (split for split in SPLITS if split not in reader.cut):
+                (path,) = layout.splits[split]
+                yield split, of_text(path, rule, reader.settings.encoding, on_read)
     else:
         for split, texts in reader.by_split(activity):
             yield split, of_documents(texts, rule, layout.name(split))
@@ -143,12 +147,12 @@ class _Numbering(dict[str, int]):
         return self.setdefault(word, len(self))
 
 
-def _split(size: int, path: Path) -> list[tuple[int, int]]:
-    """Where the three splits of one text begin and end."""
+def _cut(size: int, count: int, path: str) -> list[tuple[int, int]]:
+    """Where a text's training split and `count` held-out ones begin and end."""
     held_out = size // documents.HELD_OUT_PARTS
     require(
         held_out,
         f"{path} is too small to split: it has {size} tokens, and needs at least "
         f"{documents.HELD_OUT_PARTS}. Give more text.",
     )
-    return list(itertools.pairwise([0, size - 2 * held_out, size - held_out, size]))
+    return list(itertools.pairwise([0, *range(size - count * held_out, size + 1, held_out)]))

@@ -241,16 +241,16 @@ class Head(_Pytree):
         *,
         exclude: IdLists | None = None,
     ) -> Int[Array, "*batch"]:
-        """How many words are likelier than each target: 0 where it is the best.
+        """Each target's place in `top_k`, ties included: 0 where it is the best.
 
         Recall@k is the mean of `rank < k` over the rows that are not masked, and NDCG that of
-        `1 / log2(rank + 2)`. A word that ties with the target does not count, and a NaN does.
+        `1 / log2(rank + 2)`. A word whose score is NaN comes before the target.
 
         Args:
             params: What `init` returned.
             hidden: `[..., dim]`.
             targets: `[...]`. A negative one gets −1, and one past the vocabulary `vocab_size`.
-            exclude: Ids that do not count, as for `top_k`. The target itself may be among them.
+            exclude: Ids that do not count, as for `top_k`. A target among them gets `vocab_size`.
         """
         self._refuse_misshapen(params)
         rows, ids, _ = flatten(hidden, targets, None, vocab_size=self.vocab_size, dim=self.dim)

@@ -118,20 +118,23 @@ def sample(
 
 
 def ranks(head: Any, params: Any, hidden: Hidden, targets: Ids, exclusion: Exclusion) -> Ids:
-    """The number of words that are likelier than each target, and not excluded."""
+    """Each target's place in `top_k`, or the vocabulary's size if it is excluded."""
     params, hidden = lax.stop_gradient((params, hidden))
 
     def score(scorers: list[WordScorer], _: Any, targets: Array, __: Any) -> Array:
         return ranking.target_scores(scorers, targets, head.vocab_size)[:, None]
 
-    def count(scorers: list[WordScorer], _: Any, per_token: Any, __: Any) -> Array:
+    def count(scorers: list[WordScorer], _: Any, per_token: Any, device: Any) -> Array:
         targets, scores, lists = per_token
         own = exclusion._replace(lists=lists)
-        return ranking.count_above(scorers, targets, scores, own, head.vocab_size)[:, None]
+        return ranking.count_above(
+            scorers, targets, scores, own, head.vocab_size, is_split=device is not None
+        )[:, None]
 
     scores = head._search_vocabulary(score, params, hidden, targets).max(axis=1)
     counts = head._search_vocabulary(count, params, hidden, (targets, scores, exclusion.lists))
-    return counts.sum(axis=1, dtype=jnp.int32)
+    is_excluded = exclusion.contains(targets[:, None])[:, 0]
+    return jnp.where(is_excluded, head.vocab_size, counts.sum(axis=1, dtype=jnp.int32))
 
 
 def _streamed_top_k(k: int, head: Any, params: Any, hidden: Hidden, exclusion: Exclusion) -> Any:

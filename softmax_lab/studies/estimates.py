@@ -50,7 +50,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(samples: Iterable[float | None], limits: Range = UNBOUNDED) -> Estimate:
-    """The mean and its interval. A None, which stands for NaN or infinity, spoils both.
+    """The mean and its interval. A None, which stands for NaN, spoils both.
 
     Limits that a sample breaks are not this metric's, as with a user's accuracy in per cent.
     """
@@ -58,7 +58,7 @@ def estimate(samples: Iterable[float | None], limits: Range = UNBOUNDED) -> Esti
     n = len(values)
     mean, worst = (float(values.mean()), float(values.min())) if n else (math.nan, math.nan)
     margin = math.nan
-    if n > 1:
+    if n > 1 and math.isfinite(mean):
         # Without the shift, the rounding of their mean would give equal samples a spread.
         margin = float(stdtrit(n - 1, 0.975) * (values - worst).std(ddof=1) / math.sqrt(n))
     is_within = np.all((values >= limits[0]) & (values <= limits[1]))

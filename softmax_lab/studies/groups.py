@@ -188,10 +188,13 @@ def all_keys(groups: Sequence[Group]) -> list[str]:
 
 
 def telling_keys(groups: Sequence[Group]) -> list[str]:
-    """The settings that differ, less any argument that follows from the name of its variant."""
+    """The settings that differ, less any argument that is only the default of its variant."""
 
     def tells(key: str) -> bool:
-        holders = [group.runs[0].columns for group in groups if key in group.settings]
+        runs = [group.runs[0] for group in groups if key in group.settings]
+        holders = [run.columns for run in runs]
+        if len(runs) < len(groups) and any(key not in run.defaults for run in runs):
+            return True
         owner = key.rpartition(".")[0]
         pairs = {(held.get(owner), held[key]) for held in holders}
         return len(pairs) > len({name for name, _ in pairs})
@@ -204,9 +207,14 @@ def _read_run(name: str, folder: RunFolder, summary: Mapping[str, Any]) -> Run:
     config = trained
     with contextlib.suppress(InputError):  # The task is a user's own, and is not imported.
         config = flatten(default_config(trained.get("task", "")).to_dict()) | trained
+    if "tie_embeddings" in config and not config.get("pretrained"):
+        config["tie_embeddings"] = bool(config["tie_embeddings"])  # None and False are alike.
     every = columns(config, filled)
     given = columns(config, {key: config.get(key, filled[key]) for key in filled})
     defaults = {key: value for key, value in every.items() if key not in given}
+    is_extended = summary.get("horizon", config["steps"]) != config["steps"]
+    if is_extended and filled["schedule"] != "constant(warmup=0.0)":
+        every["horizon"] = summary["horizon"]  # It was extended under its first schedule.
     stored = fingerprints.read(folder)
     hashes = {f"--import={file}": digest for digest, file in stored["imports"].items()}
     seed, edit = config["seed"], edit_of_config(folder, trained)

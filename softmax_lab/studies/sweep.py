@@ -61,12 +61,13 @@ def _check(given: Settings, folder: RunFolder, room: Room | None, checked: set[A
 
     if not folder.is_in_use() and not _holds_a_point(folder):
         folder.require_free([f"{POINT}.json", LOG])
+    given = continuation.with_earlier_defaults(given, folder)
     summary = continuation.earlier_run(given, folder)
     if summary:
         settings = continuation.continued_settings(given, folder, summary)
         runs = paths.earlier_runs(flatten(dataclasses.asdict(settings)))
         fingerprints.refuse(fingerprints.changed_run(folder, runs))
-        data = given.task, getattr(settings, "data", None), summary.get("reader_version")
+        data = given.task, getattr(settings, "data", None)
         if "data_checksum" in summary and is_first("data", data, summary["data_checksum"]):
             build_task(settings, folder, summary, newest_checkpoint(folder.path))
         if continuation.has_finished(given, summary):

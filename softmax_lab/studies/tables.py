@@ -92,7 +92,7 @@ def as_csv(table: Table) -> str:
 
 
 def _csv_cell(cell: Any) -> Any:
-    if isinstance(cell, float) and not math.isfinite(cell):
+    if isinstance(cell, float) and math.isnan(cell):
         return ""
     # A spreadsheet would run such text as a formula; the apostrophe marks it as text.
     is_formula = isinstance(cell, str) and re.match(r"\s*[=+@-]|[\t\r]", cell)

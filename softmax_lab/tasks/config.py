@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
 
-from softmax_lab import tasks, variants
+from softmax_lab import migrations, tasks, variants
 from softmax_lab.errors import InputError, require, unknown
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.settings import Settings
@@ -144,7 +144,7 @@ def _with_the_runs_paths(config: Any, run: Path) -> dict[str, Any]:
     flat, summary = flatten(_as_dict(config)), {}
     with contextlib.suppress(ValueError, TypeError):  # Opening the run says that it is damaged.
         summary = dict(json.loads((run / "summary.json").read_bytes()))
-    return flat | paths.find(flat, run, summary)
+    return migrations.config(flat, summary) | paths.find(flat, run, summary)
 
 
 def _as_dict(config: Any) -> dict[str, Any]:

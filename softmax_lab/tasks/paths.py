@@ -13,6 +13,7 @@ from softmax_lab.data import layout, sources
 from softmax_lab.data.tokenizers import registry as tokenizer_names
 
 DATA = "data.source"
+HELD_OUT = ("data.valid", "data.test")
 RUNS = ("init_from", "word_vectors")
 """The keys that name an earlier run."""
 
@@ -21,9 +22,9 @@ def is_path(key: str, value: Any) -> bool:
     """Whether a setting names a file or a folder, and not a data set or nothing."""
     if key == "data.tokenizer":
         return isinstance(value, str) and tokenizer_names.is_path(value)
-    if key not in (DATA, *RUNS) or not (value and isinstance(value, str)):
+    if key not in (DATA, *HELD_OUT, *RUNS) or not (value and isinstance(value, str)):
         return False
-    return key in RUNS or not (value in sources.names() or sources.is_synthetic(value))
+    return key != DATA or not (value in sources.names() or sources.is_synthetic(value))
 
 
 def earlier_runs(config: Mapping[str, Any]) -> dict[str, str]:

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from softmax_lab.data import versions
 from softmax_lab.tasks.settings import Settings
 
 Params = dict[str, Any]
@@ -113,23 +112,10 @@ class History:
         resumed: The run itself, if it is being resumed or evaluated. Its parameters then replace
             those of `Task.init`, and `init_from` is not read again.
         open_run: Reads the run folder that a setting such as `init_from` names.
-        summary: The summary of the run itself, if it began earlier but has no checkpoint.
     """
 
     resumed: SavedRun | None
     open_run: Callable[[str], SavedRun]
-    summary: Mapping[str, Any] | None = None
-
-    @property
-    def reader_version(self) -> int:
-        """How the run reads its files: as it did when it began."""
-        return versions.of(self.resumed.facts if self.resumed else self.summary)
-
-    def reader_version_with(self, init_from: str) -> int:
-        """The same, for a new run that must arrive at the vocabulary of `init_from`, if any."""
-        if init_from and not (self.resumed or self.summary):
-            return versions.of(self.open_run(init_from).facts)
-        return self.reader_version
 
 
 def points(name: str, curve: Mapping[int, Any]) -> dict[str, Any]:

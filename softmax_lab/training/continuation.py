@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from softmax_lab import variants
+from softmax_lab import migrations, variants
 from softmax_lab.errors import InputError, require
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import flatten, read_settings
@@ -25,12 +25,26 @@ _RUN_FILES = ("config.json", "fingerprints.json", "metrics.jsonl", "replicas.jso
 _SIGNS_OF_PROGRESS = ("metrics.jsonl", "checkpoints")
 
 
+def with_earlier_defaults(given: Settings, folder: RunFolder) -> Settings:
+    """The settings, with the defaults that the folder's run began under in place of today's."""
+    summary = folder.summary()
+    if not (summary and _has_progressed(folder, summary)):
+        return given
+    config = flatten(dataclasses.asdict(given))
+    kept = migrations.kept_settings(config, trained_config(folder, summary), summary)
+    return read_settings(config, kept) if kept else given
+
+
+def _has_progressed(folder: RunFolder, summary: Summary) -> bool:
+    return bool(summary["step"]) or any((folder.path / n).exists() for n in _SIGNS_OF_PROGRESS)
+
+
 def earlier_run(given: Settings, folder: RunFolder) -> dict[str, Any] | None:
     """The summary of the run that these settings continue, or None if they begin one."""
     summary = folder.summary()
     if summary is None:
         folder.require_free((*_RUN_FILES, BEST))
-    elif summary["step"] or any((folder.path / name).exists() for name in _SIGNS_OF_PROGRESS):
+    elif _has_progressed(folder, summary):
         _require_same_config(given, folder, summary)
         _require_schedule_left(given, folder, summary)
         fingerprints.refuse(fingerprints.changed_import(folder))
@@ -43,8 +57,9 @@ def continued_settings(given: Settings, folder: RunFolder, summary: Summary) -> 
     """The settings with the run's filled-in call strings, and with paths that lead to its files."""
     config = flatten(dataclasses.asdict(given))
     found = paths.find(config, folder.path, summary)
-    if paths.DATA in found and paths.exists(config[paths.DATA]):
-        del found[paths.DATA]  # The user names this file, so the run's checksum must fit it.
+    for key in (paths.DATA, *paths.HELD_OUT):
+        if key in found and paths.exists(config[key]):
+            del found[key]  # The user names this file, so the run's checksum must fit it.
     return read_settings(config, {**summary["variants"], **found})
 
 
@@ -82,8 +97,9 @@ def require_same_data(task: Task, settings: Settings, folder: RunFolder, summary
     now = flatten(dataclasses.asdict(settings)).get(paths.DATA)
     named = f" ({paths.DATA} was {was!r}, now {now!r})" if was != now else ""
     raise InputError(
-        f"The data has changed since the run in {folder.path} began{named}. Restore the data, or "
-        "train in another workdir."
+        f"The data has changed since the run in {folder.path} began{named}, or this release "
+        "reads it differently. Restore the data or, in another workdir, start from the run's "
+        "weights with init_from."
     )
 
 
@@ -99,7 +115,9 @@ def _require_same_config(given: Settings, folder: RunFolder, summary: Summary) -
         if paths.is_path(key, old[key]) and paths.is_path(key, new.get(key)):
             # Data may have been moved. Its checksum then decides, once it has been read.
             moved = (
-                key == paths.DATA and "data_checksum" in summary and not paths.exists(found[key])
+                key in (paths.DATA, *paths.HELD_OUT)
+                and "data_checksum" in summary
+                and not paths.exists(found[key])
             )
             same_spelling = paths.tidy(key, old[key]) == paths.tidy(key, new[key])
             return moved or same_spelling or paths.resolved(found[key]) == paths.resolved(new[key])

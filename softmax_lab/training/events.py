@@ -13,7 +13,10 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.event_file_loader import (
+    LegacyEventFileLoader,
+    RawEventFileLoader,
+)
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -44,7 +47,10 @@ class EventFile:
             for key, value in columns.items()
         }
         trial = hashlib.sha256(ascii(sorted(values.items())).encode()).hexdigest()
-        self._write(Event(summary=hparams_pb(values, trial_id=trial[:12])))
+        summary = hparams_pb(values, trial_id=trial[:12])
+        for file in _numbered(self._file.parent)[:-1]:  # TensorBoard shows only a run's first row.
+            _drop_tag(file, summary.value[0].tag)
+        self._write(Event(summary=summary))
 
     def scalar(self, tag: str, value: float, step: int) -> None:
         """A point on a curve."""
@@ -82,6 +88,20 @@ def discard(folder: Path) -> None:
     """Removes the files of a run's earlier launches, and none of any other program's."""
     for file in filter(_config_in, _numbered(folder)):
         file.unlink()
+
+
+def _drop_tag(file: Path, tag: str) -> None:
+    """Rewrites one of our files without the events of this tag, which are among its first."""
+
+    def has_tag(record: bytes) -> bool:
+        return any(value.tag == tag for value in Event.FromString(record).summary.value)
+
+    if any(map(has_tag, itertools.islice(RawEventFileLoader(str(file)).Load(), 4))):
+        partial = file.with_name(".events.partial")
+        with partial.open("wb") as stream:
+            for record in itertools.filterfalse(has_tag, RawEventFileLoader(str(file)).Load()):
+                RecordWriter(stream).write(record)
+        partial.replace(file)
 
 
 def _numbered(folder: Path) -> list[Path]:

@@ -8,7 +8,8 @@ import contextlib
 import contextvars
 import hashlib
 import pkgutil
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +58,15 @@ def of_runs(runs: Mapping[str, str]) -> dict[str, str]:
     return hashes
 
 
-def write(folder: RunFolder, kept: Mapping[str, Any], runs: Mapping[str, str]) -> None:
-    """Stores those that are `kept` from earlier launches, with this launch's imports and runs."""
-    imports = kept.get("imports", {}) | dict(_imports.get())
+def write(
+    folder: RunFolder, kept: Mapping[str, Any], runs: Mapping[str, str], used: Sequence[str]
+) -> None:
+    """Stores those that are `kept` from earlier launches, with this launch's files and runs.
+
+    Its files are the imported ones, and those that define a variant in the call strings `used`.
+    """
+    names = set(re.findall(r"\w+", " ".join(used)))
+    imports = kept.get("imports", {}) | dict(_imports.get()) | _of_variants(names.__contains__)
     document = {"imports": imports, "runs": kept.get("runs", {}) | of_runs(runs)}
     if any(document.values()):
         folder.write(NAME, document)
@@ -69,10 +76,10 @@ def write(folder: RunFolder, kept: Mapping[str, Any], runs: Mapping[str, str]) -
 
 def changed_import(folder: RunFolder) -> str | None:
     """Says which of a run's files has given way to other code. Adding a file changes nothing."""
-    then, now = read(folder)["imports"], dict(_imports.get())
+    then, now = read(folder)["imports"], dict(_imports.get()) | _of_variants(lambda _: True)
     gone = [name for digest, name in then.items() if digest not in now]
     if gone and now.keys() - then.keys():
-        return f"The file --import={gone[0]} has changed since the run in {folder.path} began."
+        return f"The file {gone[0]} has changed since the run in {folder.path} began."
     return None
 
 
@@ -118,6 +125,12 @@ def _contested(filled: Mapping[str, str]) -> dict[str, tuple[str, bool]]:
         if name in registry.later_names():
             found[key] = name, not registry.is_built_in(name)
     return dict(sorted(found.items()))
+
+
+def _of_variants(is_used: Callable[[str], bool]) -> dict[str, str]:
+    """The name, by its hash, of each file that defines one of the user's variants."""
+    files = (file for (_, name), file in variants.USER_CODE.items() if is_used(name))
+    return {_hash_of_code(code): path.name for path, code in files}
 
 
 def _hash_of_code(code: bytes) -> str:

@@ -27,8 +27,8 @@ def split_replicas(values: Mapping[str, Any], diverged: Any) -> tuple[Row, Row]:
 
 
 def lacks_a_score(values: Mapping[str, Any]) -> np.ndarray:
-    """Whether a validation or test score is not finite: one answer, or one for each replica."""
-    lacking = [~np.isfinite(value) for name, value in values.items() if name.startswith(SCORES)]
+    """Whether a validation or test score is NaN: one answer, or one for each replica."""
+    lacking = [np.isnan(value) for name, value in values.items() if name.startswith(SCORES)]
     return np.any(np.broadcast_arrays(False, *lacking), axis=0)
 
 

@@ -63,6 +63,7 @@ def make_plan(given: Settings, folder: RunFolder, elsewhere: memory.Room | None 
         elsewhere: The devices of another process that will do the training. The plan is then only
             a check, and is traced for one device of this process.
     """
+    given = continuation.with_earlier_defaults(given, folder)
     earlier = continuation.earlier_run(given, folder)
     settings = continuation.continued_settings(given, folder, earlier) if earlier else given
     variants = {
@@ -99,7 +100,7 @@ def build_task(
 ) -> Task:
     """The task of a new run, or of a stored one, whose data must then be what it was."""
     resumed = saved_run.load_run(folder, earlier, checkpoint) if earlier and checkpoint else None
-    task = tasks.build(settings, History(resumed, functools.cache(saved_run.open_run), earlier))
+    task = tasks.build(settings, History(resumed, functools.cache(saved_run.open_run)))
     require(not (task.read and task.replicas), "A task with replicas cannot have a `read`.")
     if earlier:
         continuation.require_same_data(task, settings, folder, earlier)

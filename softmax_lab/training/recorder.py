@@ -40,6 +40,7 @@ class Recorder:
             "metrics": {},
             **task.facts,
             "config": config,
+            "earlier_defaults": (plan.earlier or {}).get("earlier_defaults", {}),
             "paths": noted | paths.notes(flatten(config), opened, plan.folder.path),
             "variants": plan.variants,
             "own_variants": fingerprints.own_variants(plan.variants),
@@ -105,7 +106,8 @@ class Recorder:
         self.update()
         folder.write("config", config)
         kept = fingerprints.read(folder) if plan.earlier else {}
-        fingerprints.write(folder, kept, {} if plan.checkpoint else earlier_runs)
+        used = [plan.given.task, *plan.variants.values()]
+        fingerprints.write(folder, kept, {} if plan.checkpoint else earlier_runs, used)
         if not plan.checkpoint:
             for name, document in plan.trainer.task.assets.items():
                 folder.write(name, document)

@@ -14,7 +14,6 @@ from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import flatten, read_settings
 from softmax_lab.training import continuation, fingerprints
 from softmax_lab.training.devices import is_writer
-from softmax_lab.training.evaluation import evaluate
 from softmax_lab.training.feed import Feed
 from softmax_lab.training.loop import Loop
 from softmax_lab.training.memory import explaining_memory
@@ -23,9 +22,7 @@ from softmax_lab.training.recorder import Recorder
 from softmax_lab.training.run_folder import RunFolder, locked
 from softmax_lab.training.signals import stop_requests
 from softmax_lab.training.step import Inputs, State
-from softmax_lab.training.terminal import say
-
-__all__ = ["evaluate", "train"]
+from softmax_lab.training.terminal import describe_splits, say
 
 
 def train(config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:
@@ -59,6 +56,8 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         if plan.earlier and is_done and plan.start in (0, settings.steps):
             _tell(f"The run in {folder.path} has already finished.")
             return plan.earlier
+        if splits := plan.trainer.task.facts.get("splits"):
+            _tell(describe_splits(splits))
         verb = f"Resuming from step {plan.start}" if plan.start else "Training"
         _tell(f"{verb} on {plan.placement}.")
         with plan.placement.active():

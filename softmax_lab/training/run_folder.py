@@ -6,12 +6,14 @@ import fcntl
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from softmax_lab import migrations
 from softmax_lab.errors import InputError, local_path, require
 
 FORMAT_VERSION = 1
@@ -60,7 +62,7 @@ class RunFolder:
             f"{FORMAT_VERSION}. Upgrade softmax_lab.",
         )
         require(summary.keys() >= {"status", "step", "metrics", "variants"}, foreign)
-        return _with_lost_scores(summary) if summary["status"] == "finished" else summary
+        return migrations.summary(summary)
 
     def read(self, name: str) -> Any:
         """The document `NAME.json`."""
@@ -73,24 +75,6 @@ class RunFolder:
     def write(self, name: str, document: Any) -> None:
         """Replaces `NAME.json`."""
         replace_file(self.path / f"{name}.json", to_json(document, indent=1) + "\n")
-
-
-def _with_lost_scores(summary: dict[str, Any]) -> dict[str, Any]:
-    """Counts a final score that is not finite as divergence, which the first release did not."""
-    replicas, means = summary.get("replicas", {}), summary["metrics"]
-    lost = [name for name, mean in means.items() if name.startswith(SCORES) and mean is None]
-    if not lost:
-        return summary
-    if replicas.keys() >= set(lost):
-        by_replica = enumerate(zip(*(replicas[name] for name in lost), strict=True))
-        diverged = [index for index, scores in by_replica if None in scores]
-        if len(diverged) < len(replicas[lost[0]]):
-            sound = {
-                name: np.delete(np.array(replicas[name], float), diverged) for name in replicas
-            }
-            means = means | {name: to_plain(values.mean()) for name, values in sound.items()}
-            return summary | {"metrics": means, "diverged_replicas": diverged}
-    return summary | {"status": "diverged"}
 
 
 @contextlib.contextmanager
@@ -127,16 +111,17 @@ def replace_file(file: Path, text: str) -> None:
 
 
 def to_json(document: Any, *, indent: int | None = None) -> str:
-    """Strict JSON."""
-    return json.dumps(to_plain(document), indent=indent, ensure_ascii=False, allow_nan=False)
+    """Strict JSON. It has no word for infinity, but readers take the number 1e999 for that."""
+    text = json.dumps(to_plain(document), indent=indent, ensure_ascii=False)
+    return re.sub(r'("(?:[^"\\]|\\.)*")|Infinity', lambda found: found[1] or "1e999", text)
 
 
 def to_plain(value: Any) -> Any:
-    """The value as JSON would give it back: arrays become lists, and NaN or infinity None."""
+    """The value as JSON would give it back: arrays become lists, and NaN None."""
     if isinstance(value, str | int) or value is None:
         return value
     if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
+        return None if math.isnan(value) else float(value)
     if isinstance(value, Mapping):
         return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from softmax_lab import migrations
 from softmax_lab.errors import InputError, require
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import flatten, read_settings
@@ -50,8 +51,9 @@ def load_run(folder: RunFolder, summary: Mapping[str, Any], checkpoint: Checkpoi
     for change in (edit_of_config(folder, config), fingerprints.changed_import(folder)):
         if change:
             say(f"Warning: {change}")
-    if paths.is_path(paths.DATA, written.get(paths.DATA)) and paths.DATA not in summary["variants"]:
-        config[paths.DATA] = written[paths.DATA]  # The user may point it at data that has moved.
+    for key in (paths.DATA, *paths.HELD_OUT):  # The user may point it at data that has moved.
+        if paths.is_path(key, written.get(key)) and key not in summary["variants"]:
+            config[key] = written[key]
     found = paths.find(config, folder.path, summary)
     assets = {name: folder.read(name) for name in summary["assets"]}
     parts = checkpoint.read("params", "tables")
@@ -61,6 +63,10 @@ def load_run(folder: RunFolder, summary: Mapping[str, Any], checkpoint: Checkpoi
 
 def trained_config(folder: RunFolder, summary: Mapping[str, Any]) -> dict[str, Any]:
     """The flat config that a run was trained with, even if its `config.json` has been edited."""
+    return migrations.config(_stored_config(folder, summary), summary)
+
+
+def _stored_config(folder: RunFolder, summary: Mapping[str, Any]) -> dict[str, Any]:
     if "config" in summary:
         return flatten(summary["config"])
     # The first release kept its only other copy for TensorBoard, and wrapped the lines of that.
@@ -77,7 +83,10 @@ def edit_of_config(folder: RunFolder, trained: Mapping[str, Any]) -> str | None:
     """Says how a run's `config.json` misstates it, if it does."""
     written = flatten(folder.read("config"))
     for key, value in trained.items():
-        if key not in (*CHANGEABLE, paths.DATA) and written.get(key, value) != value:
+        if (
+            key not in (*CHANGEABLE, paths.DATA, *paths.HELD_OUT)
+            and written.get(key, value) != value
+        ):
             return (
                 f"{folder.path / 'config.json'} says {key}={written[key]}, but the run was trained "
                 f"with {value}. The edit is ignored."

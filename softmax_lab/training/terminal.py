@@ -28,6 +28,24 @@ def note_upper_bound(summary: Mapping[str, Any]) -> None:
         say("Each perplexity is an upper bound: this head leaves some probability to non-words.")
 
 
+def describe_splits(splits: Mapping[str, Any]) -> str:
+    """A summary's `splits`: each one's tokens and files, and what was left out."""
+    lines, left_out = [], splits["left_out"]
+    for name in ("train", "valid", "test"):
+        files, tokens = splits[name]["files"], splits[name]["tokens"]
+        origin = f" in {files:,} file{'s' * (files > 1)}" if files else ""
+        origin = origin or ", cut from the training files" * bool(splits["train"]["files"])
+        lines.append(f"{name}: {tokens:,} tokens{origin}.")
+    if count := left_out["files"]:
+        listed = ", ".join(left_out["first"][:3]) + ", ..." * (count > 3)
+        lines.append(f"Left out: {count:,} file{'s' * (count > 1)} ({listed}).")
+    if left_out.get("pairs"):
+        lines.append(
+            f"Left out: {left_out['pairs']:,} training pairs: long, one-sided or doubtful."
+        )
+    return "\n".join(lines)
+
+
 def format_number(value: float | None) -> str:
     """A metric to five digits, or to the unit if it is larger."""
     if value is None:

@@ -111,3 +111,19 @@ def test_registered_variants_are_called_by_name(monkeypatch):
 def test_a_normalizer_that_ignores_where_cannot_see_the_future(normalizer, expected):
     output = jax.jit(lambda: attention.attend(Q, K, V, normalizer=normalizer, causal=True))()
     close(output, oracles.attend(Q, K, V, normalizer=expected, causal=True))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    "options", [{"scaling": "log_n"}, {"normalizer": "sigmoid"}, {"normalizer": "softpick"}]
+)
+def test_an_additive_mask_is_the_boolean_one(dtype, options):
+    is_real = np.arange(8) < 5
+    attend = jax.jit(functools.partial(attention.attend, Q, K, V, **options))
+    for low in (jnp.finfo(dtype).min, max(-1e9, float(jnp.finfo(dtype).min))):
+        close(attend(bias=jnp.where(is_real, 0, jnp.asarray(low, dtype))), attend(mask=is_real))
+
+
+def test_a_boolean_bias_is_refused():
+    with pytest.raises(InputError, match="Pass booleans as mask"):
+        attention.attend(Q, K, V, bias=CAUSAL)

@@ -58,6 +58,7 @@ def test_the_coordinator_listens_where_the_others_can_reach_it_and_no_wider(join
         ("node", SLURM, [1]),
         ("node", SLURM | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [2, 3]),
         ("node", SLURM | {"CUDA_VISIBLE_DEVICES": "1"}, None),
+        ("node", SLURM | {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPUS_PER_TASK": "4"}, None),
         ("node", {"SLURM_LOCALID": "0", "SLURM_STEP_NUM_NODES": "4"}, None),
         ("node", {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, [1]),
     ],

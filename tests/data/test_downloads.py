@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from softmax_lab.data import downloads
-from softmax_lab.data.corpus import DataSettings
+from softmax_lab.data.settings import DataSettings
 from softmax_lab.data.sources import load
 from softmax_lab.errors import InputError
 

@@ -1,8 +1,6 @@
-import bz2
 import gzip
 import io
 import json
-import pickle
 import tarfile
 import zipfile
 
@@ -10,7 +8,7 @@ import numpy as np
 import pytest
 
 from softmax_lab.data import labelled, parallel, sources
-from softmax_lab.data.corpus import DataSettings
+from softmax_lab.data.settings import DataSettings
 from softmax_lab.data.tokenizers import WordTokenizer
 from softmax_lab.errors import InputError
 
@@ -38,56 +36,48 @@ def write(path, content):
 
 
 NOT_PROSE = {
-    "a.zip": (zipped("a.txt"), "zip archive.*Unpack"),
-    "zip.txt": (zipped("a.txt"), "zip archive"),
-    "a.docx": (zipped("[Content_Types].xml"), "office document"),
-    "a.pptx": (zipped("ppt/presentation.xml"), "office document"),
-    "old.pickle": (pickle.dumps([PROSE], 2), "pickle"),
-    "odt.txt": (zipped("mimetype"), "office document"),
-    "a.xls": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(99), "office document"),
-    "a.tar.gz": (gzip.compress(tarred()), "tar archive"),
+    "a.zip": (zipped("a.txt"), "unpack it"),
+    "a.docx": (zipped("[Content_Types].xml"), "save its text"),
+    "a.tar.gz": (gzip.compress(tarred()), "unpack it"),
+    "gzip.txt": (gzip.compress(PROSE.encode()), "unpack it"),
+    "noise": (np.random.default_rng(0).bytes(5000), "does not decode"),
     "pdf.txt": ("%PDF-1.4\n" + PROSE, "PDF"),
     "rtf.txt": ("{\\rtf1\\ansi " + PROSE + "}", "RTF"),
-    "gzip.txt": (gzip.compress(PROSE.encode()), r"gzip.*end its name in \.gz"),
-    "twice.gz": (gzip.compress(bz2.compress(PROSE.encode())), "bzip2"),
-    "parquet.txt": (b"PAR1\x15\x04" + bytes(99), "Parquet"),
-    "a.pkl": (pickle.dumps([PROSE], 4), "pickle"),
-    "train.bin": (np.arange(200, 900, dtype=np.uint16).tobytes(), "binary data"),
-    "noise": (np.random.default_rng(0).bytes(5000), "binary data"),
     "lfs.txt": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
-    "a.json": (json.dumps(RECORDS, indent=1), "is JSON,"),
+    "lfs.parquet": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+    "a.json": (json.dumps(RECORDS, indent=1), "jq -c"),
+    "rows.txt": (JSONL, r"data\.format=jsonl"),
+    "table.txt": (f"id,text\n1,{PROSE}", r"data\.format=csv"),
     "page": (HTML, "HTML"),
     "a.fodt": (f'<?xml version="1.0"?>\n<p>{PROSE}</p>', "XML"),
 }
 
 
 @pytest.mark.parametrize("name", NOT_PROSE)
-def test_another_format_is_named_and_no_encoding_is_suggested(tmp_path, name):
+def test_another_format_is_refused_with_a_remedy(tmp_path, name):
     content, message = NOT_PROSE[name]
-    with pytest.raises(InputError, match=f"{name} .*{message}|{name} {message}") as error:
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
         sources.load(DataSettings(source=write(tmp_path / name, content)))
-    assert "data.encoding" not in str(error.value)
 
 
-def test_every_reader_names_another_format(tmp_path):
+def test_every_reader_refuses_another_format(tmp_path):
     for name in ("train", "valid", "test"):
         write(tmp_path / f"{name}.de", PROSE)
-        path = write(tmp_path / f"{name}.en", zipped("xl/workbook.xml"))
+        path = write(tmp_path / f"{name}.en", HTML)
     known = WordTokenizer("words", ["<unk>", "<eos>"])
     for read in (
         lambda: parallel.load(parallel.ParallelSettings(source=str(tmp_path))),
         lambda: labelled.load(labelled.LabelledSettings(source=path), 50),
         lambda: sources.encode(tmp_path / "test.en", known, DataSettings()),
     ):
-        with pytest.raises(InputError, match="office document"):
+        with pytest.raises(InputError, match="HTML"):
             read()
 
 
-@pytest.mark.parametrize(("content", "kind"), [(JSONL, "JSON Lines"), (HTML, "HTML")], ids=range(2))
-def test_markup_named_txt_is_read_with_a_warning_even_from_the_cache(tmp_path, content, kind):
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=kind):
-            sources.load(DataSettings(source=write(tmp_path / "a.txt", content)))
+@pytest.mark.parametrize(("kind", "has_braces"), [("text", True), ("jsonl", False)])
+def test_the_format_key_overrules_the_suffix(tmp_path, kind, has_braces):
+    loaded = sources.load(DataSettings(source=write(tmp_path / "a.txt", JSONL), format=kind))
+    assert ("{" in loaded.vocabulary.words) == has_braces
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import gzip
+import json
 
+import numpy as np
 import pytest
 
 from softmax_lab.data import labelled
@@ -10,7 +12,7 @@ CLEAN = "".join(f"{string}\t{label}\n" for string, label in ROWS)
 
 
 def load(path, **settings):
-    return labelled.load(labelled.LabelledSettings(source=str(path), **settings), max_length=50)
+    return labelled.load(labelled.LabelledSettings(source=str(path), **settings), 50)[0]
 
 
 def write(folder, content, name="strings.txt"):
@@ -18,9 +20,10 @@ def write(folder, content, name="strings.txt"):
     return folder / name
 
 
-def test_one_file_is_split_without_losing_or_repeating_a_line(tmp_path):
-    splits = load(write(tmp_path, CLEAN))
-    assert [len(split.labels) for split in splits] == [16, 2, 2]
+@pytest.mark.parametrize("holdout", ["hash", "last"])
+def test_one_file_is_split_without_losing_or_repeating_a_line(tmp_path, holdout):
+    splits = load(write(tmp_path, CLEAN), holdout=holdout)
+    assert all(len(split.labels) for split in splits)
     found = [
         ("".join(map(str, row[:length])), label)
         for split in splits
@@ -69,7 +72,7 @@ def test_a_folder_gives_its_own_splits_in_any_alphabet(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("1\f1 0\n\n012 1\n", "line 3: '2' is not among .* data.alphabet"),
+        ("1\f1\t0\n\n012 1\n", "line 3: '2' is not among .* data.alphabet"),
         ("0110\n", "line 1: cannot read"),
         ("string,class\n", "line 1: cannot read .* header"),
         ("01,1\nstring,label\n", "line 2: cannot read"),
@@ -135,15 +138,41 @@ def test_the_string_and_the_label_are_found_in_any_layout(tmp_path, header, row)
 @pytest.mark.parametrize("header", ["string parity label", "b1,b2,b3,b4,label"])
 def test_a_header_tells_columns_from_symbols(tmp_path, header):
     row = "0110 0 1\n" if " " in header else "0,1,1,0,1\n"
-    train, _, _ = load(write(tmp_path, f"{header}\n{row * 10}"))
+    train, _, _ = load(write(tmp_path, f"{header}\n{row * 10}"), holdout="last")
     assert (train.strings[0].tolist(), train.labels[0]) == ([0, 1, 1, 0], True)
 
 
 @pytest.mark.parametrize("row", ["0 1 1 1\n", "0\t1\t1\t1\n", "01 1 1\n"])
-def test_a_label_that_could_be_a_symbol_gets_a_warning(tmp_path, row):
-    with pytest.warns(UserWarning, match="line 1: .* last symbol .* label"):
-        train, _, _ = load(write(tmp_path, row * 10))
-    assert (train.strings[0].tolist(), train.labels[0]) == ([0, 1, 1], True)
+def test_a_label_that_could_be_a_symbol_needs_a_header(tmp_path, row):
+    with pytest.raises(InputError, match=r"line 1: .* header such as 'string label'"):
+        load(write(tmp_path, row * 10))
+
+
+def test_no_held_out_string_is_a_training_string(tmp_path):
+    numbers = np.random.default_rng(0).integers(256, size=2000).tolist()
+    splits = load(write(tmp_path, "".join(f"{n:08b},{n.bit_count() % 2}\n" for n in numbers)))
+    train, valid, test = ({bytes(string) for string in split.strings} for split in splits)
+    assert not (train & valid or train & test or valid & test)
+    assert all(12 < len(own) < 40 for own in (valid, test))
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "options"),
+    [
+        ("bitstring,seq_len,label", "{string},{n},{label}", {}),
+        ("string,parity,model_output", "{string},{label},1", {"label_field": "parity"}),
+        ("a,b,c", "01,{string},{truth}", {"field": "b", "label_field": "C"}),
+    ],
+)
+def test_columns_match_by_their_whole_name(tmp_path, header, row, options):
+    saved = load(write(tmp_path, table(header, row), "a.csv"), **options)
+    assert labelled.checksum(saved) == labelled.checksum(load(write(tmp_path, CLEAN)))
+
+
+def test_json_lines_give_the_same_strings(tmp_path):
+    lines = "".join(json.dumps({"bits": s, "label": bool(label)}) + "\n" for s, label in ROWS)
+    saved = load(write(tmp_path, lines, "a.jsonl"), field="bits")
+    assert labelled.checksum(saved) == labelled.checksum(load(write(tmp_path, CLEAN)))
 
 
 @pytest.mark.parametrize(
@@ -151,12 +180,13 @@ def test_a_label_that_could_be_a_symbol_gets_a_warning(tmp_path, row):
     [
         ("0110\t0\t0\n" * 10, "line 1: .* 3 columns.* header"),
         ("a,b,label\n" + "01,10,1\n" * 10, "cannot tell which of the columns a, b, label"),
+        ("string,parity,model_output\n" + "01,1,0\n" * 10, r"data\.label_field"),
         ("string,n,label\n01,2,1\n01,2,1,0\n", "line 3: .* header has 3 columns"),
         ("string,n,label\n01,2,1\n01,2\n", "line 3: cannot read"),
         ("label,string\n1,01\n,1\n", "line 3: cannot read"),
         ("01,maybe\n" + CLEAN, "line 1: cannot read"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_columns_are_never_guessed(tmp_path, content, message):
     with pytest.raises(InputError, match=message):

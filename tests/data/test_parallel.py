@@ -85,7 +85,7 @@ def test_lengths_select_the_pairs_and_those_left_out_are_counted(tmp_path):
         ({"valid_en": "a\n" + "b " * 1001 + "\nc"}, {}, "line 2 has 1,001 tokens"),
         ({"train_en": "a\n" + "b " * 1001 + "\nc"}, {"max_train_length": 2000}, "line 2 has"),
         ({"test_en": "\n" + ENGLISH, "test_de": GERMAN + "\n\n"}, {}, "Line 1 of .* line 4 of"),
-        ({}, {"target_language": "fr"}, "no train file in the language fr"),
+        ({}, {"target_language": "fr"}, r"no files named like train\.fr"),
         ({}, {"target_language": "en"}, "must differ"),
         ({}, {"max_train_length": 1}, "data.max_train_length"),
         ({}, {"min_test_length": 4}, "data.min_test_length"),
@@ -152,6 +152,15 @@ def test_missing_translations_shift_nothing_and_are_left_out(tmp_path, english, 
     assert load_sides(tmp_path, *sides).left_out == 2
 
 
-def test_blank_lines_that_lengths_cannot_judge_get_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="Line 2 of .* line 4 of .*missing translations"):
-        load_sides(tmp_path, ["a", "", "b", "c", "d"], ["w", "x", "y", "", "z"])
+def test_pairs_that_lengths_cannot_judge_are_left_out_and_counted(tmp_path):
+    corpus = load_sides(tmp_path, ["a", "", "b", "c", "d"], ["w", "x", "y", "", "z"])
+    assert corpus.train == [Pair(["a"], ["w"]), Pair(["d"], ["z"])]
+    assert corpus.report()["left_out"]["pairs"] == 3
+
+
+def test_a_split_without_files_is_held_out_by_its_source_sentences(tmp_path):
+    for side in ("en", "de"):
+        (tmp_path / f"all.{side}").write_text("".join(f"{side} {n % 100}\n" for n in range(300)))
+    corpus = load(tmp_path)
+    sources = [{p.source[1] for p in own} for own in (corpus.train, corpus.valid, corpus.test)]
+    assert all(sources) and sum(map(len, sources)) == 100

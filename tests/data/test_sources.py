@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from softmax_lab.data import cache, documents, layout, token_file, vocabulary, word_ids
-from softmax_lab.data.corpus import DataSettings
+from softmax_lab.data.settings import DataSettings
 from softmax_lab.data.sources import load
 from softmax_lab.errors import InputError
 
@@ -166,7 +166,7 @@ def test_preparing_and_loading_hold_neither_a_long_line_nor_its_tokens(tmp_path,
     (tmp_path / "a.txt").write_text("a b c " * 30_000)
     for _ in ("prepared", "cached"):
         tracemalloc.start()
-        reader = documents.Reader(layout.as_text([tmp_path / "a.txt"]), DataSettings())
+        reader = documents.Reader(layout.Layout([[tmp_path / "a.txt"], [], []]), DataSettings())
         loaded = cache.prepared(reader, "whitespace")
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -164,7 +164,9 @@ def test_a_tokenizer_json_without_an_end_of_text_is_given_one(tmp_path):
     model = {"type": "WordLevel", "vocab": {"?": 0, "cat": 1}, "unk_token": "?"}
     document = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
     (path := tmp_path / "t.json").write_text(json.dumps(document))
-    loaded = load(tmp_path / "a.jsonl", '{"text": "cat dog"}\n' * 3, tokenizer=str(path))
+    loaded = load(
+        tmp_path / "a.jsonl", '{"text": "cat dog"}\n' * 3, tokenizer=str(path), holdout="last"
+    )
     assert (loaded.test.tolist(), loaded.tokenizer.unknown) == ([1, 0, 2], 0)
     restored = tokenizers.restore(loaded.tokenizer.assets(loaded.counts), str(path))
     assert restored.digest == loaded.tokenizer.digest
@@ -187,7 +189,8 @@ def test_the_test_text_has_a_length_only_if_it_survives(tmp_path, tokenizer, lin
     if tokenizer == "file":
         (tmp_path / "t.json").write_text(json.dumps(sentencepiece_like()))
         tokenizer = str(tmp_path / "t.json")
-    table = load(tmp_path / "a.jsonl", f"{json.dumps({'text': line})}\n" * 3, tokenizer=tokenizer)
+    rows = f"{json.dumps({'text': line})}\n" * 3
+    table = load(tmp_path / "a.jsonl", rows, tokenizer=tokenizer, holdout="last")
     one_text = load(tmp_path / "a.txt", line * 20, tokenizer=tokenizer)
     for split in ("train", "valid", "test"):
         (tmp_path / f"{split}.txt").write_text(line, "utf-8")
@@ -211,3 +214,8 @@ def test_the_test_text_has_a_length_only_if_it_survives(tmp_path, tokenizer, lin
 def test_an_impossible_tokeniser_is_refused(tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path / "a.txt", **options)
+
+
+def test_bpe_joins_a_letter_to_its_combining_marks():
+    tokenizer = byte_pairs.bpe(lambda: [" किताबें" * 1000], vocab_size=300)
+    assert len(tokenizer.encode(" किताबें किताबें")) == 2

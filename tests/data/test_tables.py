@@ -41,7 +41,8 @@ def columnar(rows=ROWS, text_type=None, **options):
 
 def load(path, content, **options):
     path.write_bytes(content)
-    return sources.load(DataSettings(**{"source": str(path), "tokenizer": "bytes", **options}))
+    settings = {"source": str(path), "tokenizer": "bytes", "holdout": "last", **options}
+    return sources.load(DataSettings(**settings))
 
 
 def documents(ids):
@@ -58,7 +59,6 @@ SAVED_AS = {
     "windows.JSONL": BOM + jsonl().replace(b"\n", b"\r\n\r\n").rstrip(),
     "joined.jsonl": BOM + jsonl(ROWS[:9]) + BOM + jsonl(ROWS[9:]),
     "gaps.jsonl": jsonl(GAPS + ROWS + GAPS),
-    "no suffix": jsonl(),
     "c4.json.gz": gzip.compress(jsonl()),
     "a.jsonl.bz2": bz2.compress(jsonl()),
     "a.jsonl.zst": pyarrow.compress(jsonl(), "zstd", asbytes=True),
@@ -107,7 +107,7 @@ BAD = {
     "chat.jsonl": (jsonl([{"text": ["a"]}]), r"line 1: 'text' holds \['a'\]"),
     "half.jsonl": (jsonl([*ROWS, {"text": "\ud83d"}]), "line 41.*surrogate"),
     "latin.jsonl": (jsonl() + b'{"text": "caf\xe9"}', r"line 41.*data\.encoding"),
-    "array.json": (json.dumps(ROWS).encode(), "is JSON, not JSON Lines"),
+    "array.json": (json.dumps(ROWS).encode(), "line 1: not a JSON object.*jq"),
     "comma.csv": (b'id,text\n1,"a\nb"\n2,c, d\n', "line 4: the header has 2 cells"),
     "break.csv": (b"text,id\na\nb,1\n", "line 2: the header has 2 cells"),
     "quote.csv": (b'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is amiss"),
@@ -118,10 +118,10 @@ BAD = {
     "nulls.parquet": (columnar(GAPS), "is empty"),
     "numbers.parquet": (columnar([{"text": 7}]), "row 1: 'text' holds 7"),
     "cut.parquet": (columnar()[:-20], "Cannot read .* as Parquet"),
-    "page.parquet": (b"Not found", "does not begin as a Parquet table"),
+    "page.parquet": (b"Not found", "Cannot read .* as Parquet"),
     "cut.jsonl.gz": (gzip.compress(jsonl())[:-20], "Cannot read"),
     "cut.jsonl.zst": (SAVED_AS["a.jsonl.zst"][:-20], "Cannot read"),
-    "two.jsonl": (jsonl(ROWS[:2]), "at least 3 documents, and has 2"),
+    "inches.tsv": (b'id\ttext\n1\t"Big\n2\ta\n3\tit is 12"\n', "line 2: .* a row of its own"),
 }
 
 
@@ -130,6 +130,13 @@ def test_a_bad_table_is_refused_with_the_place_and_the_cause(tmp_path, name):
     with pytest.raises(InputError, match=BAD[name][1]) as error:
         load(tmp_path / name, BAD[name][0])
     assert name in str(error.value)
+
+
+def test_a_shard_with_a_long_first_line_is_read(tmp_path):
+    (tmp_path / "long.json.gz").write_bytes(gzip.compress(jsonl([{"text": "a" * 70_000}] * 2)))
+    (tmp_path / "short.json.gz").write_bytes(gzip.compress(jsonl()))
+    loaded = sources.load(DataSettings(source=str(tmp_path), tokenizer="bytes", holdout="last"))
+    assert documents(loaded.train)[:3] == ["a" * 70_000] * 2 + TEXTS[:1]
 
 
 def test_a_field_without_a_table_is_refused(tmp_path):

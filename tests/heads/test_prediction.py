@@ -136,23 +136,28 @@ def test_a_hierarchy_predicts_in_bfloat16_on_a_mesh(name, kind):
 def test_target_rank_counts_the_likelier_words_that_are_not_excluded(name):
     head, oracle, params, hidden, targets, _ = case_of(name)
     log_p, rng = oracle.log_softmax(params, hidden), np.random.default_rng(0)
-    exclude = np.c_[rng.integers(-1, SIZE, size=(TOKENS, 70)), targets]
-    exclude = exclude[0, :9] if name in ("adaptive", "tree") else exclude
+    exclude = rng.integers(-2 * SIZE, SIZE, size=(TOKENS, 70))
+    exclude = exclude[0, :19] if name in ("adaptive", "tree") else exclude
     is_above = log_p > log_p[np.arange(TOKENS), targets, None]
     is_above &= ~(np.arange(SIZE)[:, None] == exclude[..., None, :]).any(axis=-1)
-    expected = np.r_[SIZE, np.where(targets < 0, -1, is_above.sum(axis=1))[1:]]
+    places = np.where((targets[:, None] == exclude).any(axis=1), SIZE, is_above.sum(axis=1))
+    expected = np.r_[SIZE, np.where(targets < 0, -1, places)[1:]]
     ranks = head.target_rank(params, hidden, np.r_[SIZE, targets[1:]], exclude=exclude)
     np.testing.assert_array_equal(ranks, expected)
 
 
-def test_words_that_tie_with_the_target_do_not_outrank_it():
-    head, _, params, hidden, *_ = case_of("full")
-    twins = jax.tree.map(lambda x: x[np.arange(SIZE) % 2], params)
-    targets, exclude = np.arange(TOKENS), np.full((TOKENS, 71), -1)
-    odd_wins = np.diff(hidden @ twins["embedding"][:2].T + twins["bias"][:2])[:, 0] > 0
-    expected = np.where(odd_wins == targets % 2, 0, np.where(odd_wins, SIZE // 2, SIZE // 2 + 1))
-    ranks = head.target_rank(twins, hidden, targets, exclude=exclude)
-    np.testing.assert_array_equal(ranks, expected)
+@pytest.mark.parametrize("name", ["full", "adaptive", "class_based", "tree", "differentiated"])
+def test_a_rank_among_ties_is_the_place_in_top_k(name):
+    head, _, params, hidden, *_ = case_of(name)
+    constant, hidden = (
+        jax.tree.map(np.zeros_like, params),
+        np.resize(hidden, (SIZE, hidden.shape[1])),
+    )
+    exclude = np.tile([3, 20], (SIZE, 1))
+    ranks = np.asarray(head.target_rank(constant, hidden, np.arange(SIZE), exclude=exclude))
+    listed = np.asarray(head.top_k(constant, hidden, SIZE - 2, exclude)[1][0])
+    assert ranks[listed].tolist() == list(range(SIZE - 2))
+    assert ranks[[3, 20]].tolist() == [SIZE, SIZE]
 
 
 @pytest.mark.parametrize(

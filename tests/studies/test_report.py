@@ -16,6 +16,7 @@ from softmax_lab.errors import InputError
 from softmax_lab.studies import figures, plots, tables
 from softmax_lab.studies.groups import group_runs, read_runs, telling_keys
 from softmax_lab.studies.report import write_report
+from softmax_lab.training.run_folder import RunFolder
 from tests.toy_task import edit
 
 
@@ -136,8 +137,10 @@ def test_links_to_runs_are_followed_once(tmp_path):
 
 
 def test_labels_leave_out_arguments_that_follow_from_the_name(tmp_path):
-    for head in ("full", "tree(arity=2, size=1)", "tree(arity=8, size=1)", "nce(size=9)"):
-        write_run(tmp_path / head, head=head)
+    filled = {"full": "full", "nce": "nce(size=9)"}
+    filled |= {f"tree(arity={arity})": f"tree(arity={arity}, size=1)" for arity in (2, 8)}
+    for head, whole in filled.items():
+        write_run(tmp_path / head, head=head, variants={"head": whole})
     assert telling_keys(group_runs(read_runs(tmp_path)[0])[0]) == ["head", "head.arity"]
 
 
@@ -227,3 +230,29 @@ def test_a_spreadsheet_gets_no_formula_and_numbers_stay_numbers():
     row = ["=1+1", " @SUM(A1)", "-x", "a,\n=b", -0.1 - 0.2, float("nan")]
     (cells,) = csv.reader(tables.as_csv([row]).splitlines(keepends=True))
     assert cells == ["'=1+1", "' @SUM(A1)", "'-x", "a,\n=b", "-0.30000000000000004", ""]
+
+
+def test_a_run_that_was_extended_is_not_pooled_with_a_fresh_one(tmp_path):
+    filled = {"head": "full", "schedule": "cosine(floor=0.1)"}
+    for seed, horizon in enumerate((10, 20)):
+        write_run(tmp_path / str(seed), config={"seed": seed}, variants=filled, horizon=horizon)
+    groups, _ = group_runs(read_runs(tmp_path)[0])
+    assert len(groups) == 2 and telling_keys(groups) == ["horizon"]
+
+
+def test_a_label_keeps_an_argument_that_is_not_the_default(tmp_path):
+    write_run(tmp_path / "a")
+    filled = {"head": "sampled(num_samples=64, proposal=unigram)"}
+    write_run(tmp_path / "b", head="sampled(num_samples=64)", variants=filled)
+    assert telling_keys(group_runs(read_runs(tmp_path)[0])[0]) == ["head", "head.num_samples"]
+
+
+def test_an_infinite_perplexity_is_a_result(tmp_path):
+    for seed, score in enumerate((np.inf, 5.0)):
+        write_run(tmp_path / str(seed), config={"seed": seed})
+        folder = RunFolder(tmp_path / str(seed))
+        folder.write("summary", folder.read("summary") | {"metrics": {"test/perplexity": score}})
+    assert "1e999" in (tmp_path / "0" / "summary.json").read_text()
+    write_report(tmp_path)
+    (row,) = read_csv(tmp_path)
+    assert (row["n"], row["test/perplexity"]) == ("2", "inf")

@@ -7,11 +7,13 @@ import jax
 import pytest
 
 from softmax_lab.cli.main import execute, parse
+from softmax_lab.heads.registry import HEADS
 from softmax_lab.studies import local_runner
 from softmax_lab.studies.local_runner import Machine, run_points
 from softmax_lab.training.memory import Room
 from softmax_lab.training.run_folder import locked
 from tests import toy_task
+from tests.registries import restore_afterwards
 
 PROBE = Machine.probe
 
@@ -179,3 +181,43 @@ def test_parallel_points_share_out_the_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: given.append(cores))
     list(stand_ins(tmp_path, [{}, {}]))
     assert given[:2] == [[0, 4], [1, 5]]
+
+
+OWN_HEAD = """
+import softmax_lab
+from softmax_lab import heads
+
+def mine(counts, dim):
+    return heads.make("full", counts=counts, dim=dim, label_smoothing=0.1)
+
+heads.register("mine", mine)
+
+def get_config():
+    sizes = {"steps": 1, "devices": 1, "model": "lstm(width=4, layers=1)", "batch_size": 2}
+    return {"task": "language_model", "head": "mine", "data.source": "zipf(vocab_size=9)", **sizes}
+"""
+
+
+def test_a_variant_that_the_config_registers_is_passed_on_and_watched(
+    tmp_path, monkeypatch, capsys
+):
+    def run_anew(folders, command, slots):
+        for folder in folders:
+            with pytest.MonkeyPatch.context() as patch:
+                restore_afterwards(patch)
+                del HEADS._functions["mine"]
+                flags = f"--config={folder}/point.json", f"--workdir={folder}"
+                yield folder, execute(parse([*command[3:], *flags]))
+
+    restore_afterwards(monkeypatch)
+    monkeypatch.setattr(local_runner, "run_points", run_anew)
+    (config := tmp_path / "own.py").write_text(OWN_HEAD)
+    flags = f"--config={config}", f"--workdir={tmp_path / 'sweep'}", "--grid=seed=(0,)"
+    assert execute(parse(["sweep", *flags])) == 0
+    del sys.modules["imported_own"]
+
+    flags = f"--config={config}", f"--workdir={tmp_path / 'run'}"
+    assert execute(parse(["train", *flags])) == 0
+    config.write_text(OWN_HEAD.replace("0.1", "0.9"))
+    assert execute(parse(["train", *flags, "--config.steps=2"])) == 2
+    assert "own.py has changed" in capsys.readouterr().err

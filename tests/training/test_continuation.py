@@ -12,7 +12,7 @@ from softmax_lab.attention import SCALINGS
 from softmax_lab.cli.main import execute, parse
 from softmax_lab.errors import InputError
 from softmax_lab.training import fingerprints
-from softmax_lab.training.run import evaluate
+from softmax_lab.training.evaluation import evaluate
 from softmax_lab.training.run_folder import RunFolder
 from softmax_lab.training.saved_run import open_run
 from softmax_lab.variants import Registry
@@ -148,9 +148,9 @@ def test_a_run_does_not_go_on_with_other_code(tmp_path, capsys):
     assert command("train", b"gain = 1\nbias = 0\n", *config)[0] == 0
     assert command("train", b"gain = 1\r\ndef get_sweep():\r\n  pass\r\nbias = 0", *config)[0] == 0
     code, messages = command("train", b"gain = 2\nbias = 0\n", *config, "--config.steps=3")
-    assert (code, "--import=mine.py has changed" in messages) == (2, True)
+    assert (code, "mine.py has changed" in messages) == (2, True)
     code, messages = command("evaluate", b"gain = 2\nbias = 0\n")
-    assert (code, messages.startswith("Warning: The file --import=mine.py")) == (0, True)
+    assert (code, messages.startswith("Warning: The file mine.py")) == (0, True)
 
 
 def test_a_users_variant_is_not_replaced_by_a_later_built_in_one_of_its_name(monkeypatch, tmp_path):

@@ -43,3 +43,9 @@ def test_seeds_share_a_row_of_hparams_and_arguments_are_numeric_columns(unbroken
     assert wide.hparams["model.width"].number_value == 5
     assert wide.hparams["model"].string_value == "table"
     assert record(tmp_path / "seed")[0] != record(unbroken)[0]
+
+
+def test_hparams_show_the_steps_of_the_latest_launch(finished):
+    train(finished, steps=16)
+    assert session(finished).hparams["steps"].number_value == 16
+    assert [event.step for event in read(finished).Tensors("train/loss")] == list(range(2, 17, 2))

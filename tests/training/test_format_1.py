@@ -1,6 +1,7 @@
-"""A run folder that the first release wrote must work in every later one. Never write it again.
+"""Run folders that earlier releases wrote must work in every later one. Never write them again.
 
-It was made in `format_1/`, with `softmax-lab train --config=run/config.json --workdir=run`.
+Each was made in its own folder, with `softmax-lab train --config=run/config.json --workdir=run`:
+`format_1/` by commit 40595b7, and `format_1_table/` by 25cf856.
 """
 
 import csv
@@ -13,8 +14,8 @@ import pytest
 import softmax_lab
 from softmax_lab.studies.report import write_report
 from softmax_lab.tasks.language_model import LanguageModel
+from softmax_lab.training.evaluation import evaluate
 from softmax_lab.training.metrics import read_rows
-from softmax_lab.training.run import evaluate
 from softmax_lab.training.saved_run import open_run
 from tests.toy_task import edit
 
@@ -55,3 +56,18 @@ def test_an_edit_of_a_format_1_runs_config_is_noticed(run, change, capsys):
         softmax_lab.train(softmax_lab.load_config(run / "config.json"), run)
     assert open_run(run).settings == trained
     assert "The edit is ignored" in capsys.readouterr().err
+
+
+def test_a_run_on_a_table_keeps_the_rows_that_it_held_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(
+        shutil.copytree(Path(__file__).with_name("format_1_table"), tmp_path / "copy")
+    )
+    stored, config = (json.loads(Path(f"run/{n}.json").read_text()) for n in ("summary", "config"))
+    perplexity = stored["metrics"]["test/perplexity"]
+    assert evaluate("run")["test/perplexity"] == pytest.approx(perplexity, rel=1e-4)
+
+    for steps in (45, 50):  # The config that began the run says nothing of data.holdout.
+        resumed = softmax_lab.train(config | {"steps": steps}, "run")
+        assert (resumed["step"], resumed["data_checksum"]) == (steps, stored["data_checksum"])
+        assert resumed["config"]["data"]["holdout"] == "last"
+    assert softmax_lab.train(config, "fresh")["data_checksum"] != stored["data_checksum"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from softmax_lab.errors import InputError
-from softmax_lab.training.run import evaluate
+from softmax_lab.training.evaluation import evaluate
 from softmax_lab.training.saved_run import open_run
 from tests import toy_task
 from tests.toy_task import contents, edit, record, train

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from experiments.checks.h100.program import Program
 
-CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+CUBLAS: dict[str, str | bool] = {"xla_gpu_enable_triton_gemm": False}
 """Leaves the products to cuBLAS. Without a card, XLA cannot tune its own kernels for them."""
 
 

@@ -95,7 +95,7 @@ def beside_optax(case: Case, shape: tuple[int, int, int] = GEMMA) -> tuple[list[
     """A row's cells, and whether it keeps its bounds."""
     own, peer = (on_one_card(loss, shape, by=case.by) for loss in (case.loss, case.peer))
     ms, peer_ms = time_model.milliseconds(own, live=case.live), time_model.milliseconds(peer)
-    cells = [f"{ms:.1f}", f"{peer_ms:.1f}", f"{ms / peer_ms:.2f}"]
+    cells: list[Any] = [f"{ms:.1f}", f"{peer_ms:.1f}", f"{ms / peer_ms:.2f}"]
     cells += [f"{own.temporary_mb:,.0f}", f"{peer.temporary_mb:,.0f}", own.waits]
     return cells, ms <= case.most_time * peer_ms and own.temporary_mb <= case.most_mb
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from softmax_lab.data import versions
 from softmax_lab.data.tokenizers.base import Tokenizer
 from softmax_lab.data.tokenizers.subwords import SubwordTokenizer
 from softmax_lab.data.tokenizers.words import (
@@ -32,16 +31,17 @@ __all__ = [
 ]
 
 
-def restore(assets: Mapping[str, Any], name: str, version: int = versions.LATEST) -> Tokenizer:
+def restore(assets: Mapping[str, Any], name: str) -> Tokenizer:
     """The inverse of `Tokenizer.assets`. It reads no other file.
 
     Args:
         assets: A run's JSON documents, by name.
         name: The run's `data.tokenizer`, which counts only if the run has no `tokenizer.json`.
-        version: The run's `reader_version`.
     """
     vocabulary = assets["vocabulary"]
     if "tokenizer" not in assets:
-        return WordTokenizer(cast(Rule, name), vocabulary["words"], version)
+        return WordTokenizer(cast(Rule, name), vocabulary["words"])
     size = len(vocabulary["words"])
-    return SubwordTokenizer(assets["tokenizer"], end=vocabulary["end"], size=size)
+    return SubwordTokenizer(
+        assets["tokenizer"], end=vocabulary["end"], size=size, opening=vocabulary.get("opening")
+    )

@@ -18,11 +18,14 @@ class Tokenizer(abc.ABC):
         words: The spelling of each id. No two are alike.
         end: The id that ends a document, and that a model reads before a text's first token.
         unknown: The id that stands for text outside the vocabulary, if there is such an id.
+        opening: The id, such as that of Llama's `<s>`, with which a public model expects each
+            document and each window to open, if it has one.
     """
 
     words: Sequence[str]
     end: int
     unknown: int | None
+    opening: int | None = None
 
     def __len__(self) -> int:
         return len(self.words)

@@ -17,7 +17,8 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from softmax_lab.data.tokenizers.subwords import END_OF_TEXT, SubwordTokenizer, end_of_text_entry
+from softmax_lab.data.tokenizers.subwords import END_OF_TEXT, SubwordTokenizer, added_token
+from softmax_lab.data.tokenizers.words import mark_pattern
 from softmax_lab.errors import require
 
 MIN_SIZE, MAX_SIZE = 257, 1_000_000
@@ -27,10 +28,9 @@ MAX_TRAINING_BYTES = 1 << 22
 """Merges are learnt from the commonest distinct words that fit in this many bytes."""
 
 # GPT-2's words: a contraction, or a run of letters, of digits or of signs with the space before it.
-_WORDS = re.compile(
-    r"'(?:[stmd]|re|ve|ll)| ?[^\W\d_]{1,64}| ?\d{1,64}| ?(?:[^\s\w]|_){1,64}"
-    r"|\s{1,64}(?!\S)|\s"
-)
+# Combining marks and joiners count as letters, or Hindi and Thai words would fall apart.
+_LETTERS = "\\p{L}\\p{M}\u200c\u200d"
+_WORDS = rf"'(?:[stmd]|re|ve|ll)| ?[{_LETTERS}]+| ?\p{{N}}+| ?[^\s\p{{N}}{_LETTERS}]+|\s+(?!\S)|\s+"
 _NONE = -1  # The token between two words, and at a place that was joined to its left neighbour.
 
 Merge = tuple[bytes, bytes]
@@ -63,7 +63,7 @@ def count_words(texts: Iterable[str]) -> dict[bytes, int]:
     counts: collections.Counter[str] = collections.Counter()
     for text in texts:
         for part in text.split(END_OF_TEXT):
-            counts.update(_WORDS.findall(part))
+            counts.update(_short_words().findall(part))
         if len(counts) > MAX_COUNTED_WORDS:
             counts = collections.Counter(dict(counts.most_common(MAX_COUNTED_WORDS // 2)))
     words, size = {}, 0
@@ -72,6 +72,16 @@ def count_words(texts: Iterable[str]) -> dict[bytes, int]:
             break
         words[spelling] = count
     return words
+
+
+@functools.cache
+def _short_words() -> re.Pattern[str]:
+    """`_WORDS` for Python's `re`, which lacks `\\p`, and cut to 64 characters."""
+    mark = mark_pattern()
+    return re.compile(
+        rf"'(?:[stmd]|re|ve|ll)| ?(?:[^\W\d_]|{mark}){{1,64}}| ?\d{{1,64}}"
+        rf"| ?(?:(?!{mark})[^\s\w]|_){{1,64}}|\s{{1,64}}(?!\S)|\s"
+    )
 
 
 def learn_merges(words: Mapping[bytes, int]) -> Iterator[Merge]:
@@ -144,13 +154,14 @@ def _tokenizer(merges: list[Merge]) -> SubwordTokenizer:
         "type": "ByteLevel",
         "add_prefix_space": False,
         "trim_offsets": False,
-        "use_regex": True,
+        "use_regex": False,
     }
+    words = {"type": "Split", "pattern": {"Regex": _WORDS}, "behavior": "Isolated", "invert": False}
     document = {
         "version": "1.0",
-        "added_tokens": [end_of_text_entry(ids[END_OF_TEXT])],
+        "added_tokens": [added_token(END_OF_TEXT, ids[END_OF_TEXT])],
         "normalizer": None,
-        "pre_tokenizer": byte_level,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, byte_level]},
         "post_processor": None,
         "decoder": byte_level,
         "model": {

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -44,8 +45,11 @@ class SubwordTokenizer(Tokenizer):
         document: The parsed file.
         end: The end-of-text token, as an id or a spelling. By default it is the first of the usual
             spellings that the vocabulary holds or, failing that, a new token after the last.
+        otherwise: The end-of-text token's id, if neither `end` nor a usual spelling gives one.
+        opening: See `Tokenizer`.
         size: The number of ids, for a model whose tables have more rows than the file has tokens.
-            No text encodes to the extra ids, and they decode to nothing.
+            No text encodes to the extra ids, and they decode to nothing. An added token beyond
+            them, such as a `<pad>`, is refused only in a text that holds it.
         source: What to call the file in an error message.
     """
 
@@ -54,49 +58,53 @@ class SubwordTokenizer(Tokenizer):
         document: Mapping[str, Any],
         *,
         end: int | str | None = None,
+        otherwise: int | None = None,
+        opening: int | None = None,
         size: int | None = None,
         source: object = "tokenizer.json",
     ) -> None:
-        self.document, self._source = document, source
+        self.document, self.opening, self._source = document, opening, source
         self._engine = _compile(document, source)
         ids = self._engine.get_vocab()
         require(ids, f"{source} has an empty vocabulary.")
         if end is None and size is None and not any(word in ids for word in _USUAL_ENDS):
-            added = [*document.get("added_tokens", ()), end_of_text_entry(max(ids.values()) + 1)]
-            self.document = {**document, "added_tokens": added}
+            new = added_token(END_OF_TEXT, max(ids.values()) + 1)
+            self.document = {**document, "added_tokens": [*document.get("added_tokens", ()), new]}
             self._engine = _compile(self.document, source)
             ids = self._engine.get_vocab()
         needed = max(ids.values()) + 1
+        added = {token["content"] for token in document.get("added_tokens", ())}
+        last = max((index for word, index in ids.items() if word not in added), default=0)
         require(
-            size is None or size >= needed,
-            f"{source} has ids up to {needed - 1:,}, but the model has only {size} rows.",
+            size is None or size > last,
+            f"{source} has ids up to {last:,}, but the model has only {size} rows.",
         )
         spellings = {index: word for word, index in sorted(ids.items())}
         self.words = [spellings.get(i, f"<no token {i}>") for i in range(size or needed)]
+        end = next(filter(ids.__contains__, _USUAL_ENDS), otherwise) if end is None else end
         self.end = _end_id(ids, end, len(self.words), source)
-        model = document["model"]
+        model, self._has_rowless = document["model"], needed > len(self.words)
         self.unknown = ids.get(model.get("unk_token"), model.get("unk_id"))
 
     @classmethod
-    def from_file(
-        cls, path: str | os.PathLike[str], *, end: int | str | None = None, size: int | None = None
-    ) -> "SubwordTokenizer":
+    def from_file(cls, path: str | os.PathLike[str]) -> "SubwordTokenizer":
         """Reads a `tokenizer.json`, or the one in a folder.
 
-        Without `end`, a `tokenizer_config.json` beside the file names the end-of-text token.
+        A `tokenizer_config.json` beside the file names the end-of-text token.
         """
         file = local_path(path, "file")
         file = file / "tokenizer.json" if file.is_dir() else file
         document, config = _read_json(file), file.with_name("tokenizer_config.json")
-        if end is None and file.name == "tokenizer.json" and config.is_file():
+        end = None
+        if file.name == "tokenizer.json" and config.is_file():
             named = _read_json(config).get("eos_token")
             end = named.get("content") if isinstance(named, dict) else named
-        return cls(document, end=end, size=size, source=file)
+        return cls(document, end=end, source=file)
 
     @functools.cached_property
     def digest(self) -> str:
         """A SHA-256 of all that decides a text's ids, however the file was laid out."""
-        facts = json.dumps([self.document, self.end, len(self)], sort_keys=True)
+        facts = json.dumps([self.document, self.end, self.opening, len(self)], sort_keys=True)
         return hashlib.sha256(facts.encode()).hexdigest()
 
     def encode(self, text: str) -> Int[np.ndarray, " length"]:
@@ -110,7 +118,11 @@ class SubwordTokenizer(Tokenizer):
             encodings = self._engine.encode_batch(texts, add_special_tokens=False)
         except Exception as error:  # Before 1.0, the library raises plain `Exception`.
             raise InputError(f"{self._source} cannot encode the text: {error}") from None
-        return [encoding.ids for encoding in encodings]
+        batch = [encoding.ids for encoding in encodings]
+        if self._has_rowless and (largest := max(itertools.chain(*batch), default=0)) >= len(self):
+            token = self._decode([largest])
+            raise InputError(f"The text holds {token}, for which the model has no row. Remove it.")
+        return batch
 
     def continuation(self, prompt: str, ids: ArrayLike) -> str:
         # Some decoders drop the space before a text's first word, so the prompt is decoded too.
@@ -120,16 +132,17 @@ class SubwordTokenizer(Tokenizer):
 
     def assets(self, counts: np.ndarray) -> dict[str, Any]:
         vocabulary = {"words": list(self.words), "counts": counts.tolist(), "end": self.end}
+        vocabulary |= {} if self.opening is None else {"opening": self.opening}
         return {"vocabulary": vocabulary, "tokenizer": self.document}
 
     def _decode(self, ids: list[int]) -> str:
         return self._engine.decode(ids, skip_special_tokens=False)
 
 
-def end_of_text_entry(index: int) -> dict[str, Any]:
-    """The entry of a file's `added_tokens` that makes this id the end of a text."""
+def added_token(word: str, index: int) -> dict[str, Any]:
+    """The entry of a file's `added_tokens` for a special token."""
     options = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    return {"id": index, "content": END_OF_TEXT, "special": True, **options}
+    return {"id": index, "content": word, "special": True, **options}
 
 
 def _compile(document: Mapping[str, Any], source: object) -> Any:
@@ -154,8 +167,6 @@ def _compile(document: Mapping[str, Any], source: object) -> Any:
 
 
 def _end_id(ids: Mapping[str, int], end: int | str | None, size: int, source: object) -> int:
-    if end is None:
-        end = next(filter(ids.__contains__, _USUAL_ENDS), None)
     if end is None:
         raise InputError(
             f"{source} has no end-of-text token, such as {END_OF_TEXT} or </s>. Add one, or put a "

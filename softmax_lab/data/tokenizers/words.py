@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 
-from softmax_lab.data import versions
 from softmax_lab.data.tokenizers.base import Tokenizer
 from softmax_lab.errors import require
 
@@ -34,11 +33,10 @@ class WordTokenizer(Tokenizer):
     Args:
         rule: How text is cut.
         words: The vocabulary, which holds `<unk>` and `<eos>`.
-        version: That of the rules by which the vocabulary's own text was read.
     """
 
-    def __init__(self, rule: Rule, words: Sequence[str], version: int = versions.LATEST) -> None:
-        self.rule, self.words, self.version = rule, words, version
+    def __init__(self, rule: Rule, words: Sequence[str]) -> None:
+        self.rule, self.words = rule, words
         self.end, self.unknown = words.index(END), words.index(UNKNOWN)
 
     @functools.cached_property
@@ -50,7 +48,7 @@ class WordTokenizer(Tokenizer):
         return map(self._ids.get, tokens, itertools.repeat(self._ids[UNKNOWN]))
 
     def encode(self, text: str) -> Int[np.ndarray, " length"]:
-        tokens = tokenize_prompt(text, self.rule, version=self.version)
+        tokens = tokenize_prompt(text, self.rule)
         return np.fromiter(self.look_up(tokens), np.int32)
 
     def continuation(self, prompt: str, ids: ArrayLike) -> str:
@@ -61,18 +59,15 @@ class WordTokenizer(Tokenizer):
         return {"vocabulary": {"words": list(self.words), "counts": counts.tolist()}}
 
 
-def tokenize(
-    pieces: Iterable[str], tokenizer: Rule, source: object, *, version: int = versions.LATEST
-) -> Iterator[list[str]]:
+def tokenize(pieces: Iterable[str], tokenizer: Rule, source: object) -> Iterator[list[str]]:
     """Turns lines, whole or in pieces, into runs of tokens. Where a line is cut changes nothing.
 
     Args:
         pieces: Text as `text.read_pieces` gives it.
         tokenizer: Which one.
         source: What to call the text in an error message.
-        version: Version 1 cuts a literal `<eos>` into pieces.
     """
-    pattern, pending, line = _pattern(tokenizer, version), "", 1
+    pattern, pending, line = _pattern(tokenizer), "", 1
     for piece in pieces:
         # Standard corpora count invisible characters: WikiText-2 has U+FEFF in its vocabulary.
         visible = piece if tokenizer == "whitespace" else _INVISIBLE.sub("", piece)
@@ -100,13 +95,11 @@ def tokenize(
         yield _canonical([*pattern.findall(pending.rstrip()), END], tokenizer)
 
 
-def tokenize_prompt(
-    prompt: str, tokenizer: Rule, source: str = "The prompt", *, version: int = versions.LATEST
-) -> list[str]:
+def tokenize_prompt(prompt: str, tokenizer: Rule, source: str = "The prompt") -> list[str]:
     """The tokens of a text whose last line is still open, and so gets no `<eos>`."""
     *lines, last = re.split("\r\n|\r|\n", prompt)
-    closed = tokenize((f"{line}\n" for line in lines), tokenizer, source, version=version)
-    opened = list(itertools.chain(*tokenize([last], tokenizer, source, version=version)))[:-1]
+    closed = tokenize((f"{line}\n" for line in lines), tokenizer, source)
+    opened = list(itertools.chain(*tokenize([last], tokenizer, source)))[:-1]
     if tokenizer == "characters" and opened and last[-1].isspace():
         opened.append(" ")
     return [*itertools.chain(*closed), *opened]
@@ -134,18 +127,22 @@ def _canonical(tokens: list[str], tokenizer: Rule) -> list[str]:
 
 
 @functools.cache
-def _pattern(tokenizer: Rule, version: int) -> re.Pattern[str]:
-    special = UNKNOWN if version == 1 else f"{UNKNOWN}|{END}"
+def _pattern(tokenizer: Rule) -> re.Pattern[str]:
+    special = f"{UNKNOWN}|{END}"
     if tokenizer == "whitespace":
         return re.compile(r"\S+")
     if tokenizer == "characters":
         return re.compile(rf"{special}|\S|\s+")
-    # `\w` leaves out combining marks, without which Hindi or Thai words fall apart, and the joiners
-    # that Persian words hold. `re` searches a class beyond U+FFFF item by item, hence the guard.
-    rare = _marks(0x10000, 0x20000) + _marks(0xE0100, 0xE01F0)
-    mark = rf"(?:[{_marks(0, 0x10000)}\u200c\u200d]|(?![\0-\uffff])[{rare}])"
-    letter = rf"[^\W_{_HAN}]"
+    letter, mark = rf"[^\W_{_HAN}]", mark_pattern()
     return re.compile(rf"{letter}+(?:{mark}{letter}*)*|(?i:{special})|\S{mark}*")
+
+
+@functools.cache
+def mark_pattern() -> str:
+    """Matches a combining mark, as in Hindi or Thai, or a joiner, as in Persian. `\\w` does not."""
+    # `re` searches a class beyond U+FFFF item by item, hence the guard.
+    rare = _marks(0x10000, 0x20000) + _marks(0xE0100, 0xE01F0)
+    return rf"(?:[{_marks(0, 0x10000)}\u200c\u200d]|(?![\0-\uffff])[{rare}])"
 
 
 def _marks(start: int, stop: int) -> str:

@@ -43,8 +43,13 @@ def _sums(softmax: Softmax, limits: Limits) -> Sums:
         softmax = softmax.take(order)
 
     def sum_words(softmax: Softmax) -> Any:
+        # A CPU sums the features' gradient over many chunks, which bfloat16 is too coarse for.
+        features = [block.features for block in softmax.blocks]
+        if not limits.static_loops:
+            features = [x.astype(jnp.result_type(x, jnp.float32)) for x in features]
+
         def summed(words: tile.Words) -> Any:
-            own = _product(limits, softmax.blocks[words.number].features, words.block, softmax)
+            own = _product(limits, features[words.number], words.block, softmax)
             teacher = softmax.teacher and _product(
                 limits, softmax.teacher.features, words.teacher, softmax
             )
@@ -96,7 +101,8 @@ def _product(limits: Limits, features: Array, rows: Any, softmax: Softmax) -> Ar
     """
 
     def product(count: int) -> Array:
-        result = tile.product(features[:count].T, rows, on_cpu=not limits.static_loops)
+        columns = features[:count].T.astype(rows.table.dtype)
+        result = tile.product(columns, rows, on_cpu=not limits.static_loops)
         return result.T if limits.static_loops else result
 
     return _of_live_tokens(product, softmax, limits)
@@ -105,11 +111,11 @@ def _product(limits: Limits, features: Array, rows: Any, softmax: Softmax) -> Ar
 @functools.partial(_product.defjvp, symbolic_zeros=True)
 def _product_jvp(limits: Limits, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (features, rows, softmax), (by_features, by_rows, _) = primals, tangents
-    pairs = (by_features, rows.table), (features, by_rows.table)
+    pairs = (by_features, rows.table), (features.astype(rows.table.dtype), by_rows.table)
     moved = [pair for pair in pairs if all(isinstance(x, jax.Array) for x in pair)]
 
     def term(features: Array, table: Array) -> Array:
-        table = table.T if rows.layout is Layout.DV else table
+        table = (table.T if rows.layout is Layout.DV else table).astype(features.dtype)
         return features @ table.T if limits.static_loops else table @ features.T
 
     def change(count: int) -> Any:

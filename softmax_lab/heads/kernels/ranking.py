@@ -1,7 +1,8 @@
-"""Counts the words that score above each token's target.
+"""Counts the words that `top_k` would list before each token's target.
 
 A first pass reads the targets' scores, from the chunks that hold any. So they are rounded as the
-other words' are, and a word with the same vector as the target ties with it.
+other words' are, and a word with the same vector as the target ties with it. Of words that tie,
+the one that stands first in the scorers' lists comes first.
 """
 
 from collections.abc import Sequence
@@ -48,13 +49,19 @@ def count_above(
     scores: Float[Array, " tokens"],
     exclusion: Exclusion,
     vocab_size: int,
+    *,
+    is_split: bool,
 ) -> Int[Array, " tokens"]:
-    """The number of other words, not excluded, whose scores are above these or are NaN."""
+    """The number of other words, not excluded, that come before the target or score NaN.
+
+    If the table `is_split`, these scorers have a part of it, in the order of the ids.
+    """
     tokens, skipped = targets.shape[0], targets[:, None]
     if (lists := exclusion.lists) is not None:
         is_repeat = jnp.pad(lists[:, 1:] == lists[:, :-1], [(0, 0), (1, 0)]) | (lists == skipped)
         skipped = jnp.concatenate([skipped, jnp.where(is_repeat, -1, lists)], axis=1)
     skipped = _places(scorers, skipped, vocab_size)
+    places = targets if is_split else skipped[:, 0]
 
     def step(count: Array, scorer: WordScorer, chunk: Chunk, offset: int) -> Array:
         ids = streaming.ids_at(scorer, chunk.rows)
@@ -62,14 +69,19 @@ def count_above(
         if exclusion.mask is not None:
             counts &= ~exclusion.mask[ids]
         chunk_scores = scorer.scores(chunk.start, chunk.length).T
-        is_above = counts[:, None] & ~(chunk_scores <= scores)
+        order = ids if is_split else offset + chunk.rows
+        is_above = counts[:, None] & _comes_first(chunk_scores, order[:, None], scores, places)
         is_here, rows = _within(chunk, skipped - offset)
-        own_scores = chunk_scores[rows, jnp.arange(tokens)[:, None]]
-        is_skipped = is_here & counts[rows] & ~(own_scores <= scores[:, None])
+        own = chunk_scores[rows, jnp.arange(tokens)[:, None]], order[rows]
+        is_skipped = is_here & counts[rows] & _comes_first(*own, scores[:, None], places[:, None])
         return count + is_above.sum(axis=0, dtype=jnp.int32) - is_skipped.sum(1, dtype=jnp.int32)
 
     zeros, _ = varying_alike((streaming.zeros(scorers, tokens), (skipped, scores, exclusion)))
     return streaming.fold(step, zeros.astype(jnp.int32), scorers, tokens)
+
+
+def _comes_first(scores: Array, places: Array, target_scores: Array, target_places: Array) -> Array:
+    return ~(scores <= target_scores) | ((scores == target_scores) & (places < target_places))
 
 
 def _places(scorers: Sequence[WordScorer], ids: Array, vocab_size: int) -> Array:

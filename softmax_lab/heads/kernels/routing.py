@@ -63,7 +63,7 @@ def for_tiles(route: Route, size: int, body: Callable[[Array, Any], Any], state:
     )
 
 
-def take(values: Array, items: Array, *, fill: int = 0) -> Array:
+def take(values: Array, items: Array, *, fill: Any = 0) -> Array:
     """A tile's rows of `values`, with `fill` in its empty places."""
     return values.at[items].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 

@@ -50,6 +50,7 @@ class Pretrained:
             for key in ("quantization_config", "auto_map"):
                 require(not config.values.get(key), f"A model with {key} is not implemented.")
             description = FAMILIES[family].describe(config)
+            config.require_all_known()
             Architecture(**description.options)  # It checks the ranges of the sizes.
         return cls(files, config, description)
 

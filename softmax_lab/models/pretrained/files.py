@@ -42,11 +42,14 @@ class Files:
         # The hub's cache names each snapshot's folder after its commit.
         return cls(name, config.parent, None if config.parent == path else config.parent.name)
 
-    def find(self, name: str) -> Path | None:
-        """The path of one of the model's files, or None if it has no such file."""
+    def find(self, name: str, *, optional: bool = False) -> Path | None:
+        """The path of one of the model's files, or None if it has no such file.
+
+        Without a network, an `optional` file that is not in the hub's cache counts as absent.
+        """
         if (self.folder / name).is_file():
             return self.folder / name
-        return _download(self.source, name, self.revision) if self.revision else None
+        return _download(self.source, name, self.revision, optional) if self.revision else None
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file that the model is known to have."""
@@ -80,7 +83,7 @@ class Files:
         return path
 
 
-def _download(model: str, file: str, revision: str | None) -> Path | None:
+def _download(model: str, file: str, revision: str | None, optional: bool = False) -> Path | None:
     """A file from the hub or from its local cache, or None if the model has no such file."""
     import huggingface_hub
     from huggingface_hub import errors
@@ -100,6 +103,8 @@ def _download(model: str, file: str, revision: str | None) -> Path | None:
             "set HF_TOKEN."
         ) from None
     except errors.LocalEntryNotFoundError as error:
+        if optional:
+            return None
         raise InputError(
             f"{no_folder}, and its {file} cannot be downloaded from the Hugging Face hub: there is "
             "no network, HF_HUB_OFFLINE is set, or the hub refused. Download the model elsewhere "
@@ -109,3 +114,8 @@ def _download(model: str, file: str, revision: str | None) -> Path | None:
         return None
     except errors.HfHubHTTPError as error:
         raise InputError(f"The Hugging Face hub did not give {model}'s {file}: {error}") from None
+    except Exception as error:  # Each version of the client has another library's errors.
+        raise InputError(
+            f"The download of {model}'s {file} broke off ({type(error).__name__}: {error}). Run "
+            "the same command to go on with it."
+        ) from error

@@ -22,12 +22,17 @@ def describe(config: Config) -> Description:
     """Our options for this config. An absent key has the default of transformers' `GPT2Config`."""
     config.one_of("scale_attn_by_inverse_layer_idx", False)
     config.one_of("add_cross_attention", False)
-    context = config.get("n_positions", int, 1024)
+
+    def size(key: str, alias: str, default: int) -> int:
+        """As in transformers, the name that other families use wins over GPT-2's own."""
+        return config.get(alias, int, config.get(key, int, default))
+
+    context = size("n_positions", "max_position_embeddings", 1024)
     return Description(
         options={
-            "width": config.get("n_embd", int, 768),
-            "layers": config.get("n_layer", int, 12),
-            "heads": config.get("n_head", int, 12),
+            "width": size("n_embd", "hidden_size", 768),
+            "layers": size("n_layer", "num_hidden_layers", 12),
+            "heads": size("n_head", "num_attention_heads", 12),
             "ffn_width": config.get("n_inner", int, 0),
             "layer_norm_eps": config.get("layer_norm_epsilon", float, 1e-5),
             "positions": "learnt",

@@ -27,7 +27,7 @@ def describe(config: Config) -> Description:
     head_dim = config.get("head_dim", int, 128 if family == "qwen3" else width // heads)
     context = config.get("max_position_embeddings", int, 2048 if family == "llama" else 32768)
     positions, scaling = _rotary(config, head_dim, context)
-    has_biases = config.get("attention_bias", bool, False) or config.get("mlp_bias", bool, False)
+    has_biases = config.get("attention_bias", bool, False) | config.get("mlp_bias", bool, False)
     return Description(
         options={
             "width": width,
@@ -58,12 +58,13 @@ def _rotary(config: Config, head_dim: int, context: int) -> tuple[str, str]:
     Up to version 4, transformers wrote `rope_theta` and `rope_scaling`. It now writes both as
     `rope_parameters`.
     """
-    given = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
+    given = config.get("rope_parameters", dict, {})
+    given = config.get("rope_scaling", dict, None) or given
     require(
         not any(isinstance(value, dict) for value in given.values()),
         "rope_parameters that differ from layer to layer are not implemented.",
     )
-    outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    outer = {key: config.get(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
     rope = Config(outer | {"rope_type": given.get("type")} | given)
     rope.one_of("partial_rotary_factor", 1.0)
     kind = rope.one_of("rope_type", "default", "linear", "llama3", "yarn")
@@ -94,14 +95,15 @@ def _rotary(config: Config, head_dim: int, context: int) -> tuple[str, str]:
 
 def _window(config: Config) -> int:
     """The window of Qwen's layers, or 0 if they see all keys."""
-    if not config.get("use_sliding_window", bool, False):
-        return 0
     first, layers = config.get("max_window_layers", int, 28), config.get("num_hidden_layers", int)
     kinds = config.get("layer_types", list, [])
+    unset = 0 if "sliding_window" in config.values else 4096  # Here null is not the default.
+    window = config.get("sliding_window", int, unset)
+    if not config.get("use_sliding_window", bool, False):
+        return 0
     slides = {kind == "sliding_attention" for kind in kinds} or {first <= 0, first < layers}
     require(len(slides) == 1, "A sliding_window in only some of the layers is not implemented.")
-    unset = 0 if "sliding_window" in config.values else 4096  # Here null is not the default.
-    return config.get("sliding_window", int, unset) if slides == {True} else 0
+    return window if slides == {True} else 0
 
 
 def layer(tensors: Tensors, a: Architecture, index: int) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from softmax_lab.tasks.task import Evaluation, History, Params, Task
 
 def build(settings: FormalSettings, history: History) -> Task:
     """Binary cross-entropy on one logit for each string."""
-    strings = from_files(settings, history) if settings.data.source else from_language(settings)
+    strings = from_files(settings) if settings.data.source else from_language(settings)
     models, alphabet, padded = classifier_models.MODELS, strings.alphabet, strings.padded
     short = max(strings.lengths[0], padded)
     check = functools.partial(

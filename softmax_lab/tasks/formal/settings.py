@@ -52,7 +52,10 @@ class FormalSettings(LengthSettings):
         if self.data.source:
             self._require_nothing_to_draw()
         else:
-            require(self.data == LabelledSettings(), "data.* needs a file: set data.source.")
+            require(
+                self.data == LabelledSettings(holdout=self.data.holdout),
+                "data.* needs a file: set data.source.",
+            )
 
     def _require_nothing_to_draw(self) -> None:
         changes = (

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from softmax_lab.data import flare, labelled, sources, versions
+from softmax_lab.data import flare, labelled, sources
 from softmax_lab.data.labelled import Examples
+from softmax_lab.data.splits import NAMES
 from softmax_lab.errors import InputError, require
 from softmax_lab.formal import sampling
 from softmax_lab.formal.classifiers import MAX_LENGTH
 from softmax_lab.formal.languages import LANGUAGES, Language
 from softmax_lab.tasks.formal import length_generalization as shared
 from softmax_lab.tasks.formal.settings import FormalSettings
-from softmax_lab.tasks.task import History
 
 MAX_TRACED_LENGTHS = 256
 """A function that knows no padding is compiled once for each training length."""
@@ -91,14 +91,15 @@ def from_language(settings: FormalSettings) -> Strings:
     )
 
 
-def from_files(settings: FormalSettings, history: History) -> Strings:
+def from_files(settings: FormalSettings) -> Strings:
     """The labelled strings of `data.source`: a file, a folder of splits, or a FLaRe language."""
-    version, path = history.reader_version, sources.locate(settings.data.source)
+    path = sources.locate(settings.data.source)
     if flare.is_flare(path):
         splits, alphabet = flare.load(path, settings.data, MAX_LENGTH)
+        layout = flare.layout_of(path)
     else:
-        loaded = labelled.load(settings.data, MAX_LENGTH, version=version)
-        splits = dict(zip(("train", "valid", "test"), loaded, strict=True))
+        loaded, layout = labelled.load(settings.data, MAX_LENGTH)
+        splits = dict(zip(NAMES, loaded, strict=True))
         alphabet = settings.data.symbols
     symbols, train_lengths = splits["train"].padded()
 
@@ -127,7 +128,10 @@ def from_files(settings: FormalSettings, history: History) -> Strings:
             if split in splits
         },
         curve=curve,
-        facts={"data_checksum": labelled.checksum([*splits.values()]), **versions.facts(version)},
+        facts={
+            "data_checksum": labelled.checksum([*splits.values()]),
+            "splits": layout.report([sum(map(len, splits[name].strings)) for name in NAMES]),
+        },
     )
 
 

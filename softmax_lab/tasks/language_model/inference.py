@@ -53,7 +53,7 @@ class LanguageModel:
         """Predicts each token once, in windows of `context`, starting after an end of text."""
         context = self.settings.context if context is None else context
         require(context >= 1, f"context must be at least 1, not {context}.")
-        return scoring.measure(self.network, self.params, tokens, context, self.tokenizer.end)
+        return scoring.measure(self.network, self.params, tokens, context, self.tokenizer)
 
     def metrics(self, split: str, surprise: Surprise, text_bytes: int | None) -> dict[str, Any]:
         """A text's metrics. The unigram model counts a word that training lacks as seen once.
@@ -78,12 +78,13 @@ class LanguageModel:
         *,
         encoding: str | None = None,
         field: str | None = None,
+        format: Any = None,
         context: int | None = None,
     ) -> dict[str, Any]:
-        """The `text/*` metrics of a file. The options default to the run's settings."""
+        """The `text/*` metrics of a file. `encoding` and `field` default to the run's settings."""
         data = self.settings.data
         data = dataclasses.replace(
-            data, encoding=encoding or data.encoding, field=field or data.field
+            data, encoding=encoding or data.encoding, field=field or data.field, format=format or ""
         )
         tokens, text_bytes = sources.encode(local_path(path, "file"), self.tokenizer, data)
         surprise = self.surprise(tokens, context)

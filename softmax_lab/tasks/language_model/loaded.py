@@ -52,8 +52,8 @@ class LoadedModel:
         learnt table of positions bounds the length.
 
         Args:
-            ids: Whole numbers, `[batch, length]`. Pad on the right, with any id or with −1. That
-                changes no earlier vector. Rows that are split over a mesh stay so.
+            ids: Whole numbers, `[batch, length]`. Pad with −1, on either side. That changes
+                no other vector. Rows that are split over a mesh stay so.
         """
         model, ids = self._model, _checked(ids, len(self._model.tokenizer))
         length = ids.shape[1]
@@ -95,9 +95,13 @@ class LoadedModel:
 def _read(network: Network, params: Params, ids: Any, extra: int, end: int) -> Array:
     """The hidden vectors of `ids`, which are read with `extra` tokens of padding after them."""
     (rows, length), body = ids.shape, network.body
-    pad = jnp.pad if isinstance(ids, jax.Array) else np.pad
-    ids = pad(ids, [(0, 0), (body.history, extra)], constant_values=end)
-    return network.infer(params, ids, body.initial_carry(rows))[0][:, :length]
+    xp: Any = jnp if isinstance(ids, jax.Array) else np
+    order = xp.argsort(ids < 0, axis=1, stable=True)  # It moves all padding to the right.
+    ids = xp.pad(
+        xp.take_along_axis(ids, order, 1), [(0, 0), (body.history, extra)], constant_values=end
+    )
+    hidden = network.infer(params, ids, body.initial_carry(rows))[0][:, :length]
+    return jnp.take_along_axis(hidden, xp.argsort(order, axis=1)[..., None], 1)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -111,7 +115,7 @@ def _checked(ids: Any, size: int) -> Any:
     try:
         ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
     except ValueError:
-        raise InputError("The rows of ids differ in length. Pad them on the right.") from None
+        raise InputError("The rows of ids differ in length. Pad them with -1.") from None
     require(
         ids.ndim == 2 and ids.size and ids.dtype.kind in "iu",
         f"ids must be whole numbers, [batch, length], and at least one; they are "

@@ -34,6 +34,8 @@ class Network:
     body: Body = dataclasses.field(metadata={"static": True})
     tied: bool = dataclasses.field(metadata={"static": True})
     frozen: bool = dataclasses.field(metadata={"static": True})
+    unbiased: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the head does without its bias, as a public model's does."""
 
     def init(self, key: PRNGKeyArray) -> Params:
         """Fresh parameters."""
@@ -43,11 +45,14 @@ class Network:
         head = dict(self.head.init(head_key))
         if self.tied:
             del head["embedding"]
+        if self.unbiased:
+            del head["bias"]
         return {"input": self.input_layer.init(input_key), "body": body["params"], "head": head}
 
     def head_params(self, params: Params) -> Params:
         """The head's parameters, with the table that it shares."""
-        return params["head"] | params["input"] if self.tied else params["head"]
+        own = params["head"] | params["input"] if self.tied else params["head"]
+        return own | {"bias": None} if self.unbiased else own
 
     def hidden(
         self, params: Params, ids: Int[Array, "batch window"], carry: Any
@@ -92,7 +97,7 @@ class Network:
         loss, (head_grads, hidden_grad) = self.head.value_and_sparse_grad(
             self.head_params(params), hidden, ids[:, self.body.history + 1 :], key=head_key
         )
-        head_grads = dict(head_grads)
+        head_grads = {name: grad for name, grad in head_grads.items() if grad is not None}
         shared = {"embedding": head_grads.pop("embedding")} if self.tied else None
         if self.frozen:
             return loss, {"head": head_grads}, carry
@@ -123,11 +128,18 @@ def make_body(settings: LanguageModelSettings) -> Body:
 
 
 def assemble(
-    settings: LanguageModelSettings, words: Sequence[str], body: Body, head: Head
+    settings: LanguageModelSettings,
+    words: Sequence[str],
+    body: Body,
+    head: Head,
+    *,
+    tied: bool = False,
+    unbiased: bool = False,
 ) -> Network:
-    """Joins the parts, and refuses those that do not fit together."""
+    """Joins the parts, and refuses those that do not fit together. `tied` is the default."""
+    tied = tied if settings.tie_embeddings is None else settings.tie_embeddings
     layer = INPUT_LAYERS.bind(settings.input_layer)(words, body.input_dim, body.embedding_scale)
-    wanted = {"tie_embeddings": settings.tie_embeddings, "table_shards": settings.table_shards > 1}
+    wanted = {"tie_embeddings": tied, "table_shards": settings.table_shards > 1}
     for key in filter(wanted.get, wanted):
         require(
             head.tieable,
@@ -136,8 +148,8 @@ def assemble(
         )
         require(isinstance(layer, Embedding), f"{key} needs input_layer=embedding.")
     require(
-        not settings.tie_embeddings or body.input_dim == body.output_dim,
+        not tied or body.input_dim == body.output_dim,
         f"tie_embeddings needs a model whose inputs ({body.input_dim}) and outputs "
         f"({body.output_dim}) are equally wide.",
     )
-    return Network(layer, head, body, settings.tie_embeddings, settings.freeze_body)
+    return Network(layer, head, body, tied, settings.freeze_body, unbiased)

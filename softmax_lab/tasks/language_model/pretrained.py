@@ -11,6 +11,7 @@ import numpy as np
 
 from softmax_lab import heads
 from softmax_lab.errors import require
+from softmax_lab.heads.full import Full, Smoothed
 from softmax_lab.models.pretrained import Pretrained
 from softmax_lab.tasks import stored_head
 from softmax_lab.tasks.config import read_settings
@@ -39,6 +40,12 @@ def as_run(source: str | os.PathLike[str], data: Mapping[str, Any] | None = None
     return SavedRun(settings, params, {}, assets, tables)
 
 
+def form_of_head(public: Pretrained, head: heads.Head) -> dict[str, bool]:
+    """Keeps the published output layer, in a head whose loss needs no bias to normalise itself."""
+    is_softmax = type(head) in (Full, Smoothed) or getattr(head, "shift_invariant", False)
+    return {"tied": is_softmax and public.description.tied, "unbiased": is_softmax}
+
+
 def inherit(
     public: Pretrained, settings: LanguageModelSettings, network: Network
 ) -> Callable[[], Params]:
@@ -52,7 +59,13 @@ def inherit(
     )
 
     def read(weights: dict[str, Any]) -> Params:
+        require(
+            weights["input"] is weights["output"] or not network.tied,
+            f"{public.files.source} stores two different tables. Set tie_embeddings=False.",
+        )
         params = _parts(weights, tied=network.tied)
+        if network.unbiased:
+            del params["head"]["bias"]
         params |= _fitted_body(params, settings, public)
         return params if network.head.tieable else {k: params[k] for k in ("input", "body")}
 

@@ -6,9 +6,10 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from softmax_lab.data import tokenizers, versions
+from softmax_lab.data import tokenizers
 from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
+from softmax_lab.heads.full import Full
 from softmax_lab.models.limits import MAX_POSITIONS
 from softmax_lab.tasks import overrides, stored_head
 from softmax_lab.tasks.language_model.network import Network, assemble, make_body
@@ -25,13 +26,19 @@ def vocabulary(saved: SavedRun) -> Vocabulary:
 def tokenizer(saved: SavedRun) -> tokenizers.Tokenizer:
     """The run's tokeniser, from its own folder."""
     name = settings(saved).data.tokenizer
-    return tokenizers.restore(saved.assets, name, versions.of(saved.facts))
+    return tokenizers.restore(saved.assets, name)
 
 
 def network(saved: SavedRun, vocabulary: Vocabulary) -> Network:
     """The run's network."""
-    own = settings(saved)
-    return assemble(own, vocabulary.words, make_body(own), stored_head.read(saved))
+    own, head = settings(saved), stored_head.read(saved)
+    return assemble(own, vocabulary.words, make_body(own), head, **form_of_head(saved))
+
+
+def form_of_head(saved: SavedRun) -> dict[str, bool]:
+    """Whether the run's head is tied and has no bias, as `assemble` takes it."""
+    is_full, own = isinstance(stored_head.read(saved), Full), saved.params.get("head", {})
+    return {"tied": is_full and "embedding" not in own, "unbiased": is_full and "bias" not in own}
 
 
 def settings(saved: SavedRun) -> LanguageModelSettings:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from softmax_lab.data.tokenizers import Tokenizer
 from softmax_lab.heads.base import Head
 from softmax_lab.models.causal_transformer import CausalTransformer
 from softmax_lab.tasks.language_model import windows
@@ -58,9 +59,9 @@ class Surprise:
 
 
 def measure(
-    network: Network, params: Params, tokens: np.ndarray, context: int, end: int
+    network: Network, params: Params, tokens: np.ndarray, context: int, tokenizer: Tokenizer
 ) -> Surprise:
-    """Predicts each token once, in windows of `context`. The id `end` stands before the first."""
+    """Predicts each token once, in windows of `context`. An end of text stands before the first."""
     body, size, longest = network.body, network.head.vocab_size, min(context, len(tokens))
     has_state = jax.tree.leaves(jax.eval_shape(lambda: body.initial_carry(1)))
     positions = Surprise(np.zeros(longest, np.int64), np.zeros(longest))
@@ -68,7 +69,7 @@ def measure(
         np.zeros(size, np.int64), np.zeros(size), None if has_state or body.history else positions
     )
     read = _by_transformer if isinstance(body, CausalTransformer) else _by_any_body
-    for targets, log_probs in read(network, params, tokens, context, end):
+    for targets, log_probs in read(network, params, tokens, context, tokenizer):
         real = targets >= 0
         values = np.asarray(log_probs, np.float64)[real]
         found._add(targets[real], values)
@@ -77,18 +78,18 @@ def measure(
 
 
 def _by_any_body(
-    network: Network, params: Params, tokens: np.ndarray, context: int, end: int
+    network: Network, params: Params, tokens: np.ndarray, context: int, tokenizer: Tokenizer
 ) -> Iterator[tuple[np.ndarray, Array]]:
     body = network.body
     context = min(context, _rounded_up(len(tokens)))
     carry = body.initial_carry(windows.evaluation_rows(len(tokens), context)[0])
-    for ids, targets in windows.evaluation_windows(tokens, context, body.history, end):
+    for ids, targets in windows.evaluation_windows(tokens, context, body.history, tokenizer.end):
         log_probs, carry = _read_windows(network, params, carry, ids, targets)
         yield targets, log_probs
 
 
 def _by_transformer(
-    network: Network, params: Params, tokens: np.ndarray, context: int, end: int
+    network: Network, params: Params, tokens: np.ndarray, context: int, tokenizer: Tokenizer
 ) -> Iterator[tuple[np.ndarray, Array]]:
     """Its windows are independent, so memory is bounded by taking a few at a time."""
     size = len(tokens)
@@ -96,10 +97,25 @@ def _by_transformer(
     for first in range(0, size, rows * context):
         length = min(context, _rounded_up(size - first))
         places = first + length * np.arange(rows)[:, None] + np.arange(-1, length)
-        ids = np.where(places < 0, end, tokens.take(places, mode="clip").astype(np.int32))
+        ids = np.where(places < 0, tokenizer.end, tokens.take(places, mode="clip").astype(np.int32))
         targets = np.where(places < size, ids, -1)[:, 1:]
-        hidden, _ = network.infer(params, ids[:, :-1], ())
+        inputs = ids[:, :-1]
+        if tokenizer.opening is not None:
+            inputs, targets = _opened(ids[:, 1:], targets, tokenizer)
+        hidden, _ = network.infer(params, inputs, ())
         yield targets, _log_probs(network.head, params["head"], hidden, targets)
+
+
+def _opened(
+    text: np.ndarray, targets: np.ndarray, tokenizer: Tokenizer
+) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and targets of windows that each open with one opening token, never predicted."""
+    assert tokenizer.opening is not None
+    has_one = text[:, :1] == tokenizer.opening
+    inputs = np.where(has_one, text, np.insert(text[:, :-1], 0, tokenizer.opening, axis=1))
+    targets = np.where(has_one, np.insert(targets[:, 1:], text.shape[1] - 1, -1, axis=1), targets)
+    is_opening = (targets == tokenizer.opening) & (tokenizer.opening != tokenizer.end)
+    return inputs, np.where(is_opening, -1, targets)
 
 
 def _rounded_up(length: int) -> int:

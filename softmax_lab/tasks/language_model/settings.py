@@ -27,7 +27,8 @@ class LanguageModelSettings(Settings):
             the tokeniser.
         context: The tokens in each row of a batch.
         input_layer: What turns an id into a vector.
-        tie_embeddings: Whether the head scores with the input layer's table.
+        tie_embeddings: Whether the head scores with the input layer's table. None is as the public
+            model has it, if there is one, and else False.
         freeze_body: Whether to train the head alone, on the input layer and body of `init_from`
             or `pretrained`.
         word_vectors: A run folder whose input embeddings a clustered head groups the words by.
@@ -41,7 +42,7 @@ class LanguageModelSettings(Settings):
     pretrained: str = ""
     context: int = 32
     input_layer: str = "embedding"
-    tie_embeddings: bool = False
+    tie_embeddings: bool | None = None
     freeze_body: bool = False
     word_vectors: str = ""
     table_shards: int = 1

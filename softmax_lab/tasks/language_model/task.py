@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from softmax_lab import heads
 from softmax_lab import variants as call_strings
-from softmax_lab.data import sources, versions
+from softmax_lab.data import sources
 from softmax_lab.data.corpus import Corpus
 from softmax_lab.data.tokenizers import SubwordTokenizer
 from softmax_lab.data.tokenizers import registry as tokenizer_names
@@ -38,9 +38,8 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         public = Pretrained.at(settings.pretrained)
         settings = settings.with_published(public)
     body, variants = make_body(settings), fill_variants(settings)
-    version = history.reader_version_with(settings.init_from)
     tokenizer = tokenizer_of(public) if public else _kept(settings, history)
-    corpus = sources.load(settings.data, version=version, tokenizer=tokenizer)
+    corpus = sources.load(settings.data, tokenizer=tokenizer)
     if settings.freeze_body and call_strings.parse(variants["model"]).arguments.get("dropout"):
         warnings.warn("model.dropout has no effect under freeze_body.", stacklevel=2)
     batch_size, context, size = settings.batch_size, settings.context, len(corpus.train)
@@ -55,10 +54,14 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         network = saved_runs.network(history.resumed, vocabulary)
     else:
         vocabulary = corpus.vocabulary
+        if settings.init_from:
+            warm_start.require_same_holdout(
+                history.open_run(settings.init_from), settings, corpus.checksum()
+            )
         network, inherited = _new_network(settings, vocabulary, history, public)
     carry = functools.partial(body.initial_carry, batch_size)
     is_stateful = bool(jax.tree.leaves(jax.eval_shape(carry)))
-    row_sharded = _row_sharded(settings)
+    row_sharded = _row_sharded(settings, network)
 
     def init(key: PRNGKeyArray, **given: Any) -> Params:
         params = {part: dict(tree) for part, tree in (network.init(key) | given).items()}
@@ -78,7 +81,13 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
             starts = windows.consecutive_starts(size, batch_size, context, *drawn)
         else:
             starts = windows.random_starts(size, drawn)
-        return windows.read(corpus.train, starts, context, body.history)
+        ids, opening = (
+            windows.read(corpus.train, starts, context, body.history),
+            corpus.tokenizer.opening,
+        )
+        if opening is not None:  # Such a model has never read a window without it.
+            ids[ids[:, 1] != opening, 0] = opening
+        return ids
 
     def evaluate(params: Params, final: bool) -> Evaluation:
         model = LanguageModel(settings, corpus.tokenizer, vocabulary.counts, network, params)
@@ -112,7 +121,7 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         facts={
             **stored_head.facts(network),
             "data_checksum": corpus.checksum(),
-            **versions.facts(version),
+            "splits": corpus.report(),
         },
         assets=corpus.tokenizer.assets(vocabulary.counts) | assets,
         tables=tables,
@@ -157,7 +166,13 @@ def _new_network(
         words=vocabulary.words,
         **options,
     )
-    network = assemble(settings, vocabulary.words, body, head)
+    form: dict[str, bool] = {}
+    if public and not settings.freeze_body:  # On a frozen body, the head is all there is to train.
+        form = pretrained.form_of_head(public, head)
+        if settings.init_from:
+            theirs = saved_runs.form_of_head(history.open_run(settings.init_from))
+            form = {key: form[key] and theirs[key] for key in form}
+    network = assemble(settings, vocabulary.words, body, head, **form)
     if not settings.init_from:
         return network, pretrained.inherit(public, settings, network) if public else None
     earlier = history.open_run(settings.init_from)
@@ -165,11 +180,13 @@ def _new_network(
     return network, lambda: params
 
 
-def _row_sharded(settings: LanguageModelSettings) -> tuple[tuple[str, str], ...]:
-    if settings.table_shards == 1:
-        return ()
-    tables = (("input", "embedding"), ("head", "bias"), ("head", "embedding"))
-    return tables[:2] if settings.tie_embeddings else tables
+def _row_sharded(settings: LanguageModelSettings, network: Network) -> tuple[tuple[str, str], ...]:
+    has = {
+        ("input", "embedding"): True,
+        ("head", "bias"): not network.unbiased,
+        ("head", "embedding"): not network.tied,
+    }
+    return () if settings.table_shards == 1 else tuple(filter(has.get, has))
 
 
 def _evaluate(model: LanguageModel, corpus: Corpus, seed: int, final: bool) -> Evaluation:

@@ -1,6 +1,7 @@
 """What a new run takes from earlier ones: `init_from` and `word_vectors`."""
 
 import dataclasses
+import sys
 from typing import Any, cast
 
 import jax
@@ -63,11 +64,31 @@ def inherit(
     by_word = source.head.tieable and network.head.tieable
     if same or (by_word and not network.frozen):
         head = source.head_params(saved.params)
+        head = head | {"bias": np.zeros(size, np.float32)} if source.unbiased else head
         params["head"] = {
             name: head[name][:size] if by_word and name in ("embedding", "bias") else head[name]
             for name in wanted["head"]
         }
+    else:
+        print(
+            f"The head {network.head.spec} starts afresh. From init_from, whose head is "
+            f"{source.head.spec}, come only the input layer and the body.",
+            file=sys.stderr,
+        )
     return dataclasses.replace(network, head=source.head) if same else network, params
+
+
+def require_same_holdout(saved: SavedRun, settings: LanguageModelSettings, checksum: str) -> None:
+    """Refuses to hold out from a corpus what the earlier run may have been trained on."""
+    then, now = saved_runs.settings(saved).data, settings.data
+    is_same_source = paths.resolved(then.source) == paths.resolved(now.source)
+    require(
+        then.holdout == now.holdout
+        or not is_same_source
+        or saved.facts.get("data_checksum") == checksum,
+        f"The run in init_from was trained on other parts of {now.source}, so this run would be "
+        f"tested on its training text. Set data.holdout={then.holdout}.",
+    )
 
 
 def _shapes(tree: Any) -> Any:

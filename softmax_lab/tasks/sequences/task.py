@@ -96,7 +96,14 @@ def build(settings: SequenceSettings, history: History) -> Task:
     def held_out(split: str, length: int) -> Example:
         answers = 1 if short.whole else shapes[length].targets.size
         key = jax.random.key(shared.held_out_random(settings, split, length).randint(2**31))
-        examples = draw(key, math.ceil(settings.test_strings / answers), length)
+        count, wanted = math.ceil(settings.test_strings / answers), settings.test_strings
+        examples = draw(key, count, length)
+        while (
+            not short.whole and (asked := int(_answers(examples))) < wanted and count < 16 * wanted
+        ):
+            # The generator masks some of its targets.
+            count = min(math.ceil(1.1 * count * wanted / max(asked, 1)), 16 * wanted)
+            examples = draw(key, count, length)
         require(_answers(examples), f"{generator} asks for no answer at length {length}.")
         return examples
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from softmax_lab.data import versions
 from softmax_lab.data.parallel import Pair, Sentence, to_sentence
 from softmax_lab.data.tokenizers import END
 from softmax_lab.data.vocabulary import Vocabulary
@@ -59,11 +58,9 @@ class Translator:
         words: Vocabularies,
         network: Network,
         params: Params,
-        *,
-        reader_version: int = versions.LATEST,
     ) -> None:
         head, head_params = network.head.for_inference(params["head"])
-        self._settings, self._words, self._version = settings, words, reader_version
+        self._settings, self._words = settings, words
         self._model = dataclasses.replace(network, head=head), params | {"head": head_params}
 
     @classmethod
@@ -72,16 +69,13 @@ class Translator:
         words, network = read_run(saved)
         settings = cast(TranslationSettings, saved.settings)
         network, params = jax.device_put((network, saved.params))
-        return cls(settings, words, network, params, reader_version=versions.of(saved.facts))
+        return cls(settings, words, network, params)
 
     def translate(self, lines: Sequence[str]) -> list[str]:
         """Each line's translation, as tokens with spaces between them. A blank line stays blank."""
         require(not isinstance(lines, str), "translate takes a list of sentences, not one string.")
         tokenizer = self._settings.data.tokenizer
-        sentences = [
-            to_sentence(s, tokenizer, f"Line {n}", version=self._version)
-            for n, s in enumerate(lines, start=1)
-        ]
+        sentences = [to_sentence(s, tokenizer, f"Line {n}") for n, s in enumerate(lines, start=1)]
         return [" ".join(words) for words in self.search(sentences)]
 
     def generate(self, prompt: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from softmax_lab import heads
-from softmax_lab.data import parallel, versions
+from softmax_lab.data import parallel
 from softmax_lab.errors import require
 from softmax_lab.models.encoder_decoder import MODELS
 from softmax_lab.tasks import stored_head
@@ -24,8 +24,8 @@ from softmax_lab.tasks.translation.settings import TranslationSettings
 def build(settings: TranslationSettings, history: History) -> Task:
     """Loads the pairs and makes the network, or takes the head from the run being resumed."""
     inference.require_sacrebleu()
-    body, version = make_body(settings), history.reader_version_with(settings.init_from)
-    corpus, inherited = parallel.load(settings.data, version=version), None
+    body = make_body(settings)
+    corpus, inherited = parallel.load(settings.data), None
     if history.resumed:
         words, network = inference.read_run(history.resumed)
     else:
@@ -51,7 +51,7 @@ def build(settings: TranslationSettings, history: History) -> Task:
         return *constants["network"].loss_and_grad(params, *rest), carry
 
     def evaluate(params: Params, final: bool) -> Evaluation:
-        model = Translator(settings, words, network, params, reader_version=version)
+        model = Translator(settings, words, network, params)
         return _evaluate(model, corpus, final)
 
     assets, tables = stored_head.contents(network.head)
@@ -71,7 +71,7 @@ def build(settings: TranslationSettings, history: History) -> Task:
         facts={
             **stored_head.facts(network),
             "data_checksum": corpus.checksum(),
-            **versions.facts(version),
+            "splits": corpus.report(),
             "train_pairs": len(corpus.train),
             "train_pairs_left_out": corpus.left_out,
             "steps_per_epoch": steps_per_epoch,

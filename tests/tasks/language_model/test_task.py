@@ -6,7 +6,7 @@ import pytest
 
 import softmax_lab
 from softmax_lab import optim
-from softmax_lab.data.corpus import DataSettings
+from softmax_lab.data.settings import DataSettings
 from softmax_lab.errors import InputError
 from softmax_lab.heads.registry import HEADS
 from softmax_lab.tasks.language_model import LanguageModel, LanguageModelSettings, build

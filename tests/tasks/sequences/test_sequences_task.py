@@ -102,3 +102,18 @@ def test_a_generator_that_breaks_the_contract_is_refused(generate, message):
     with pytest.raises(InputError, match=message):
         softmax_lab.register_generator("mine", generate)
         build("sequences", {"generator": "mine"})
+
+
+def test_a_generator_that_masks_most_targets_is_still_scored_on_enough_answers():
+    def one_answer(key, length):
+        tokens = jax.random.randint(key, (length,), 0, 2)
+        targets = jnp.where(jnp.arange(length) == 0, jax.random.bernoulli(key) * 1, -1)
+        return Example(tokens=tokens, targets=targets, vocab_size=2, classes=2)
+
+    softmax_lab.register_generator("one_answer", one_answer)
+    sizes = {"train_length": 64, "test_length": 64, "test_strings": 64, "replicas": 1}
+    task = build("recall", {"generator": "one_answer", "model.layers": 1, **sizes})
+    params = jax.jit(jax.vmap(task.init))(jax.random.split(jax.random.key(0), 1))
+    assert (
+        0.2 < task.evaluate(params, False).scalars["test/accuracy"] < 0.8
+    )  # One answer gives 0 or 1.

@@ -14,8 +14,8 @@ from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.translation import Translator, packing
 from softmax_lab.tasks.translation.inference import bleu
 from softmax_lab.tasks.translation.network import Network, assemble
+from softmax_lab.training.evaluation import evaluate
 from softmax_lab.training.microbatches import accumulated
-from softmax_lab.training.run import evaluate
 from softmax_lab.training.saved_run import open_run
 
 NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
