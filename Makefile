@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 H100_VENV ?= .venv-h100
 WORKDIR ?= runs/demo
 
-.PHONY: demo test lint docs tutorial install listing experiments h100
+.PHONY: demo test quick lint docs tutorial install experiments h100
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,10 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses=4 --dist=worksteal
+
+# A few cases of each test, to run while editing.
+quick: install
+	$(BIN)/python -m pytest -n auto --maxprocesses=4 --dist=worksteal --quick
 
 lint: install
 	$(BIN)/ruff check .
@@ -38,9 +42,6 @@ tutorial: $(VENV)/.docs
 	$(BIN)/jupytext --quiet --update --to ipynb docs/tutorial.md
 	rm -rf build/tutorial && mkdir -p build/tutorial && cp docs/tutorial.ipynb build/tutorial
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace build/tutorial/tutorial.ipynb
-
-listing: install
-	$(BIN)/python -c 'from softmax_lab.cli.list import *; BUILT_IN.write_text(listing(), "utf-8")'
 
 experiments: install
 	$(BIN)/python -m experiments.checks.toy_runs

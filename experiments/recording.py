@@ -18,9 +18,9 @@ from matplotlib.figure import Figure
 
 import softmax_lab
 from experiments.sizes import TOY, size
+from softmax_lab.cli.process import keep_freed_memory
 from softmax_lab.studies.groups import Run, read_runs
 from softmax_lab.studies.report import write_report
-from softmax_lab.training.allocator import keep_freed_memory
 
 ROOT = Path(__file__).resolve().parents[1]
 OUTPUT = Path(TOY).absolute() if TOY else ROOT

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from softmax_lab.tasks.sequences.generators import register_generator
     from softmax_lab.tasks.settings import Settings
     from softmax_lab.tasks.task import Evaluation, Task
-    from softmax_lab.training.loading import load_model
     from softmax_lab.training.run import train
+    from softmax_lab.training.trained import load_model
 
 __all__ = [
     "Body",
@@ -50,7 +50,7 @@ _HOMES = {
     "default_config": "tasks.config",
     "load_config": "tasks.config",
     "load_head": "head_file",
-    "load_model": "training.loading",
+    "load_model": "training.trained",
     "random_search": "studies.random_search",
     "register_generator": "tasks.sequences.generators",
     "register_model": "tasks",

@@ -1,9 +1,13 @@
-"""Keeps an id that does not fit 32 bits from passing for one that does."""
+"""Checks token ids, and makes them int32 without the wrap-around that would hide a wrong one."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
+
+from softmax_lab.errors import require
 
 _INT32 = np.iinfo(np.int32)
 
@@ -25,3 +29,17 @@ def narrow_ids(tree: Any) -> Any:
         return np.clip(leaf, _INT32.min if leaf.dtype.kind == "i" else 0, _INT32.max).astype("i4")
 
     return jax.tree.map(narrow, tree)
+
+
+def check_ids(ids: Any, name: str) -> Array:
+    """`ids` as int32. One too large for that stays too large for any vocabulary."""
+    ids = jnp.asarray(narrow_ids(ids))
+    require(jnp.issubdtype(ids.dtype, jnp.integer), f"{name} must be integers, not {ids.dtype}.")
+    if (limits := jnp.iinfo(ids.dtype)).max >= 2**31:
+        ids = jnp.clip(ids, max(limits.min, -1), 2**31 - 1)
+    return ids.astype(jnp.int32)
+
+
+def clipped_ids(ids: Any, size: int) -> Array:
+    """The ids as int32, with −1 for any negative one and `size` for any past the vocabulary."""
+    return jnp.clip(check_ids(ids, "ids"), -1, size)

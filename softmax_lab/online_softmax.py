@@ -47,5 +47,5 @@ def log_prob(target: Array, others: Array) -> Array:
     For a likely target it is `−log(1 + Σ_others exp(z − z_y))`, which keeps its digits near 0.
     """
     likely = target > -1
-    surprise = jnp.log1p(others * jnp.exp(-jnp.where(likely, target, 0)))
-    return jnp.where(likely, -surprise, target - log_total(others + jnp.exp(target)))
+    surprisal = jnp.log1p(others * jnp.exp(-jnp.where(likely, target, 0)))
+    return jnp.where(likely, -surprisal, target - log_total(others + jnp.exp(target)))

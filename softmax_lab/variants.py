@@ -11,10 +11,11 @@ import inspect
 import keyword
 import math
 import numbers
+import re
 import types
 import typing
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -32,6 +33,8 @@ Variant = str | Callable[..., Result]
 
 USER_CODE: dict[tuple[str, str], tuple[Path, bytes]] = {}
 """For the kind and name of each variant that a user has registered: its file, as it then was."""
+REPLACED: set[str] = set()
+"""The names of the built-in variants that a user's have replaced."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +66,11 @@ def is_nested(value: str) -> bool:
         return parse_value(value) == value
     except InputError:
         return False
+
+
+def names_in(texts: Iterable[str]) -> set[str]:
+    """The variants that these call strings name, at any depth."""
+    return set(re.findall(r"\b\w+\b(?!=)", " ".join(texts)))
 
 
 def with_argument(text: str, path: Sequence[str], value: Any) -> str:
@@ -123,9 +131,7 @@ class Registry(Generic[Result]):
 
     Args:
         kind: What a variant is called in messages.
-        functions: The built-in variants that users have always had to name theirs around.
-        later: Built-in variants from a later release than the registry itself. A user may have
-            taken such a name in the meantime, so their registration replaces it.
+        functions: The built-in variants.
         context: The parameters that are no options.
     """
 
@@ -134,12 +140,10 @@ class Registry(Generic[Result]):
         kind: str,
         functions: Mapping[str, Callable[..., Result]],
         *,
-        later: Mapping[str, Callable[..., Result]] | None = None,
         context: Sequence[str] = (),
     ) -> None:
         self.kind = kind
-        self._later = dict(later or {})
-        self._built_in = {**functions, **self._later}
+        self._built_in = dict(functions)
         self._functions = dict(self._built_in)
         self._context = context
 
@@ -147,23 +151,22 @@ class Registry(Generic[Result]):
         """Every registered name, in order of registration."""
         return list(self._functions)
 
-    def later_names(self) -> list[str]:
-        """The built-in names that a user's registration replaces."""
-        return list(self._later)
-
     def is_built_in(self, name: str) -> bool:
         """Whether the name stands for the library's own variant, and not for a user's."""
         return self.function(name) is self._built_in.get(name)
 
     def register(self, name: str, function: Callable[..., Result]) -> None:
-        """Adds a variant. A name keeps its first meaning, so that a stored run keeps its own."""
+        """Adds a variant. It replaces a built-in one of its name, but not another of the user's."""
         require(_is_name(name), f"A {self.kind}'s name must be a Python identifier, not {name!r}.")
         require(callable(function), f"The {self.kind} {name!r} must be a function: {function!r}")
         taken = self._functions.get(name, function)
         require(
-            taken is self._later.get(name) or _origin(taken) == _origin(function),
+            taken is self._built_in.get(name) or _origin(taken) == _origin(function),
             f"The {self.kind} {name!r} is already registered; choose another name.",
         )
+        if taken is self._built_in.get(name) is not function:
+            warnings.warn(f"Your {self.kind} {name!r} replaces the built-in one.", stacklevel=3)
+            REPLACED.add(name)
         self._functions[name] = function
         USER_CODE.pop((self.kind, name), None)
         path, _ = _origin(function)
@@ -263,9 +266,9 @@ def _origin(function: Any) -> tuple[Path, Any]:
     files = [Path(code.co_filename) for code in codes if code and code.co_filename.endswith(".py")]
     own = [file for file in files if "site-packages" not in file.parts] or files
     is_top_level = inner is function and "<" not in getattr(inner, "__qualname__", "<")
-    return own[
-        0
-    ].absolute() if own else Path(), inner.__qualname__ if own and is_top_level else function
+    if not own:
+        return Path(), function
+    return own[0].absolute(), inner.__qualname__ if is_top_level else function
 
 
 def _is_name(text: Any) -> bool:

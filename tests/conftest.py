@@ -4,6 +4,7 @@ The suite's arrays are tiny, so its time goes into compiling. `XLA_FLAGS= make t
 user's program does, several times more slowly.
 """
 
+import collections
 import gc
 import os
 import tempfile
@@ -31,12 +32,26 @@ install_import_hook(
 )
 
 
+QUICK_TESTS = 2
+
+
+def pytest_addoption(parser):
+    purpose = f"run only one case of the first {QUICK_TESTS} tests of each file, unless marked slow"
+    parser.addoption("--quick", action="store_true", help=purpose)
+
+
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Puts the tests that share the heads' programs first, where they stay with one worker.
 
     The cache spares a second worker the compiling, but not the tracing.
     """
+    if config.getoption("quick"):
+        files = collections.defaultdict(dict)
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                files[item.path].setdefault(item.originalname, item)
+        items[:] = [item for own in files.values() for item in [*own.values()][:QUICK_TESTS]]
     items.sort(key=lambda item: "small_tiles" not in item.fixturenames)
 
 

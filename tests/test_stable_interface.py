@@ -1,4 +1,4 @@
-"""What a release made public keeps working. Add to the list, and never change what is in it.
+"""What the user docs show keeps working. A break needs its upgrade step in CHANGELOG.md.
 
 A line of stable_interface.txt is an owner, then its arguments, keys or flags with their defaults.
 Those before a `*` may be given by position, so their order is fixed too.
@@ -24,7 +24,6 @@ from softmax_lab.tasks.config import bundled_configs, flatten
 
 RELEASED = Path(__file__).with_name("stable_interface.txt").read_text("utf-8").splitlines()
 MODULES = ("", ".attention", ".formal", ".heads", ".linen", ".optim")
-HOOK_TYPES = ("softmax_lab.heads.streaming.Sweep", "softmax_lab.heads.tokens.Tokens")
 OPAQUE = ("softmax_lab.heads.Shortlist",)  # Only the library builds one, so its fields may change.
 TASKS = ("language_model", "formal_language", "scratchpad", "sequences", "translation")
 
@@ -55,7 +54,7 @@ def arguments(function):
 def python_names():
     modules = (importlib.import_module(f"softmax_lab{name}") for name in MODULES)
     paths = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
-    for path in [*paths, *HOOK_TYPES]:
+    for path in paths:
         value = pkgutil.resolve_name(path)
         is_function = inspect.isroutine(value) or hasattr(value, "__wrapped__")
         is_record = dataclasses.is_dataclass(value) or hasattr(value, "_fields")

@@ -136,27 +136,18 @@ def test_a_decorator_does_not_hide_an_unknown_argument():
 
 
 def test_a_name_is_never_redefined():
-    with pytest.raises(InputError, match="already registered"):
-        REGISTRY.register("scaled", print)
     assert REGISTRY.function("scaled") is scaled
 
 
-def test_a_user_s_variant_replaces_a_later_built_in_one_and_only_that():
-    registry = Registry("scaling", {"old": scaled}, later={"new": abs})
+def test_a_users_variant_replaces_a_built_in_one_and_says_so(monkeypatch):
+    monkeypatch.setattr("softmax_lab.variants.REPLACED", set())
+    registry = Registry("scaling", {"new": abs})
     assert registry.bind("new")(-2) == 2 and registry.is_built_in("new")
-    registry.register("new", scaled)
+    with pytest.warns(match="Your scaling 'new' replaces the built-in"):
+        registry.register("new", scaled)
     assert registry.bind("new(factor=3)")(-2) == -6 and not registry.is_built_in("new")
-    for name in ("old", "new"):
-        with pytest.raises(InputError, match="already registered"):
-            registry.register(name, abs)
-
-
-def test_the_deepest_call_string_is_read_once_for_each_level(monkeypatch):
-    read, calls = variants._syntax_tree, []
-    monkeypatch.setattr(variants, "_syntax_tree", lambda text: calls.append(text) or read(text))
-    text = "deep(x=" * variants.MAX_NESTING + "1" + ")" * variants.MAX_NESTING
-    assert str(variants.parse(text)) == text
-    assert len(calls) <= variants.MAX_NESTING
+    with pytest.raises(InputError, match="already registered"):
+        registry.register("new", abs)
 
 
 @pytest.mark.parametrize(

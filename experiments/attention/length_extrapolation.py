@@ -17,7 +17,7 @@ from softmax_lab.data import sources
 from softmax_lab.studies.groups import Run
 from softmax_lab.tasks.language_model import LanguageModel
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
-from softmax_lab.training.saved_run import open_run
+from softmax_lab.training.trained import open_run
 
 CONTEXT = 32
 CONTEXTS = [CONTEXT * factor for factor in size([1, 2, 4, 8], toy=[2])]
@@ -48,7 +48,7 @@ def perplexities(run: Run, scaling: str | None = None) -> dict[int, float]:
         saved = dataclasses.replace(saved, settings=settings)
     model, data = LanguageModel.from_run(saved), cast(LanguageModelSettings, saved.settings).data
     tokens = sources.load(data).test
-    return {context: model.surprise(tokens, context).perplexity() for context in CONTEXTS}
+    return {context: model.surprisal(tokens, context).perplexity() for context in CONTEXTS}
 
 
 def compare(runs: list[Run]) -> dict[str, dict[int, list[float]]]:

@@ -18,7 +18,7 @@ from softmax_lab.data import parallel
 from softmax_lab.studies.groups import Run
 from softmax_lab.tasks.translation import Translator
 from softmax_lab.tasks.translation.settings import TranslationSettings
-from softmax_lab.training.saved_run import open_run
+from softmax_lab.training.trained import open_run
 
 MEDIAN_LENGTH, SEEDS, RESAMPLES = 12, range(size(3, toy=1)), 10_000
 SCALINGS = ("sqrt_d", "log_n")

@@ -17,7 +17,7 @@ from experiments.sizes import TOY, size
 from softmax_lab.data import parallel
 from softmax_lab.data.parallel import Pair
 from softmax_lab.tasks.translation import Translator, inference
-from softmax_lab.training.saved_run import open_run
+from softmax_lab.training.trained import open_run
 
 SEEDS, FIRST_RATE, MOST_RATES = range(size(3, toy=1)), 0.016, size(6, toy=2)
 LONGEST = 63

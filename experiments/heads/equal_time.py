@@ -30,8 +30,7 @@ from ml_collections import ConfigDict
 import softmax_lab
 from experiments import recording
 from experiments.sizes import size
-from softmax_lab.training.metrics import read_rows
-from softmax_lab.training.run_folder import RunFolder
+from softmax_lab.training.run_folder import RunFolder, read_rows
 
 USUAL_MINUTES, USUAL_WIDTH = 5, size(256, toy=16)
 SECONDS_A_MINUTE = size(60, toy=0)

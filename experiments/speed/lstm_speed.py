@@ -33,9 +33,9 @@ from experiments.sizes import TOY, size
 from softmax_lab import tasks
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.task import History
-from softmax_lab.training.feed import Feed
-from softmax_lab.training.saved_run import open_run
+from softmax_lab.training.feed import Prefetcher
 from softmax_lab.training.step import Trainer
+from softmax_lab.training.trained import open_run
 
 RESULTS = recording.RESULTS / "lstm_speed.json"
 ROUNDS, STEPS_PER_ROUND, WARM_UP_STEPS = size(25, toy=1), 6, 3
@@ -47,7 +47,7 @@ Steps = Callable[[int], float]
 def our_steps(trainer: Trainer) -> tuple[Steps, dict[str, Any]]:
     """The very step that `train` runs, and a copy of the parameters that it starts from."""
     device = jnp.zeros(()).sharding
-    feed, counter = Feed(trainer, device, device), itertools.count()
+    feed, counter = Prefetcher(trainer, device, device), itertools.count()
     state = jax.jit(trainer.init)(feed.constant, None)
     advance = jax.jit(trainer.advance, donate_argnums=0)
 

@@ -28,9 +28,9 @@ from experiments.sizes import TOY, size
 from experiments.speed import peers_jax
 from experiments.speed.racing import Contenders, Ratios, device, race
 from softmax_lab import heads, optim
+from softmax_lab.cli.process import keep_freed_memory
 from softmax_lab.studies import head_timing
 from softmax_lab.studies.head_timing import Work
-from softmax_lab.training.allocator import keep_freed_memory
 
 # `recording` is not imported, since that would tune malloc.
 RESULTS = (Path(TOY) if TOY else Path(__file__).parents[2]) / "experiments/results/peers.json"

@@ -214,7 +214,7 @@ NORMALIZERS: Registry[Array] = Registry(
         "entmax": entmax,
         "sigmoid": sigmoid,
         "adaptive_temperature": adaptive_temperature,
+        "softpick": softpick,
     },
-    later={"softpick": softpick},
     context=("where",),
 )

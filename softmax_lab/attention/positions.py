@@ -156,8 +156,8 @@ POSITIONS: Registry[PositionScheme] = Registry(
         "first": first,
         "parity": parity,
         "features": features,
+        "alibi": alibi,
     },
-    later={"alibi": alibi},
     context=("width", "heads", "head_dim", "max_positions"),
 )
 

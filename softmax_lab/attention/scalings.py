@@ -228,6 +228,8 @@ SCALINGS: Registry[Any] = Registry(
         "ssmax": ssmax,
         "yarn": yarn,
         "cosine": cosine,
+        "fixed": fixed,
+        "adaptive_scalable": adaptive_scalable,
+        "power_n": power_n,
     },
-    later={"fixed": fixed, "adaptive_scalable": adaptive_scalable, "power_n": power_n},
 )

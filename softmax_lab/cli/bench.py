@@ -5,7 +5,7 @@ from pathlib import Path
 
 from softmax_lab.cli import flags
 from softmax_lab.errors import local_path
-from softmax_lab.training.terminal import plain
+from softmax_lab.terminal import plain
 
 UNNAMED_PLOT = Path("bench.png")
 """Unlike a name that the user gives, this one steps aside for another program's file."""

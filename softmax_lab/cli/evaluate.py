@@ -7,7 +7,7 @@ from typing import Any
 
 from softmax_lab.cli import flags
 from softmax_lab.errors import ExitCode, require
-from softmax_lab.training.terminal import format_metrics, note_upper_bound, plain, say
+from softmax_lab.terminal import format_metrics, note_upper_bound, plain, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,15 +25,15 @@ def run(args: argparse.Namespace) -> int:
         "--encoding is that of --text. Give both, or neither.",
     )
     flags.require_one_model(args)
-    from softmax_lab.training import evaluation
+    from softmax_lab.training import trained
     from softmax_lab.training.run_folder import RunFolder, to_json
 
     if args.text is not None:
         metrics = _on_text(args)
     elif args.pretrained is not None:
-        metrics = evaluation.evaluate_pretrained(args.pretrained, args.overrides)
+        metrics = trained.evaluate_pretrained(args.pretrained, args.overrides)
     else:
-        metrics = evaluation.evaluate(args.workdir, args.overrides, args.checkpoint or "last")
+        metrics = trained.evaluate(args.workdir, args.overrides, args.checkpoint or "last")
     if args.workdir is not None:
         note_upper_bound(RunFolder.at(args.workdir).read("summary"))
     print(to_json(metrics) if args.json else plain(format_metrics(metrics)))

@@ -62,8 +62,7 @@ def require_one_model(args: argparse.Namespace) -> None:
 def trained_model(args: argparse.Namespace) -> "SavedRun":
     """The model that the flags of `add_trained_model` name, under their overrides."""
     from softmax_lab.tasks.language_model import pretrained
-    from softmax_lab.training.loading import overridden
-    from softmax_lab.training.saved_run import open_run
+    from softmax_lab.training.trained import open_run, overridden
 
     if args.pretrained is not None:
         return overridden(pretrained.as_run(args.pretrained), args.overrides)
@@ -101,7 +100,7 @@ def imported(files: Sequence[str]) -> Iterator[None]:
     if not files:
         yield
         return
-    from softmax_lab.training import fingerprints
+    from softmax_lab.training import resuming
 
     sources = {}
     for file in files:
@@ -110,7 +109,7 @@ def imported(files: Sequence[str]) -> Iterator[None]:
         require(is_python, f"--import needs a Python file, and there is none at {file}.")
         sources[path] = path.read_bytes()
         _run_module(path, sources[path])
-    with fingerprints.importing(sources):
+    with resuming.importing(sources):
         yield
 
 

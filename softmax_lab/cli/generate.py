@@ -7,7 +7,7 @@ from typing import Any
 
 from softmax_lab.cli import flags
 from softmax_lab.errors import require
-from softmax_lab.training.terminal import plain
+from softmax_lab.terminal import plain
 
 MAX_LENGTH = 100_000
 SAMPLING: dict[str, Any] = {"length": 60, "temperature": 1.0, "seed": 0}

@@ -3,13 +3,10 @@
 import argparse
 import ast
 import pkgutil
-import sys
 from pathlib import Path
 
-from softmax_lab.training.terminal import plain
+from softmax_lab.terminal import plain
 
-BUILT_IN = Path(__file__).with_suffix(".txt")
-"""`listing()` of this release, since loading JAX takes seconds. `make listing` writes it."""
 REGISTRIES = {
     "head": "softmax_lab.heads.registry:HEADS",
     "head.proposal": "softmax_lab.heads.vocabulary.proposals:PROPOSALS",
@@ -27,7 +24,7 @@ REGISTRIES = {
     "model (translation)": "softmax_lab.models.encoder_decoder:MODELS",
     "formal.construct": "softmax_lab.formal.constructions:CONSTRUCTIONS",
     "optimizer": "softmax_lab.training.optimizers:OPTIMIZERS",
-    "schedule": "softmax_lab.training.schedules:SCHEDULES",
+    "schedule": "softmax_lab.training.optimizers:SCHEDULES",
 }
 
 
@@ -36,8 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    may_have_registered = "softmax_lab.variants" in sys.modules
-    print(plain(listing() if may_have_registered else BUILT_IN.read_text("utf-8")), end="")
+    print(plain(listing()), end="")
     return 0
 
 

@@ -7,17 +7,14 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from absl import app, logging
 from absl.flags import argparse_flags
 
 from softmax_lab import __version__
-from softmax_lab.cli import flags
+from softmax_lab.cli import flags, process
 from softmax_lab.errors import ExitCode, InputError
-from softmax_lab.training import notices
-from softmax_lab.training.allocator import keep_freed_memory
-from softmax_lab.training.terminal import say
+from softmax_lab.terminal import say
 
 COMMANDS = {
     "train": "train a config, or resume its run",
@@ -32,8 +29,8 @@ COMMANDS = {
 
 def main() -> None:
     """Runs the command in `sys.argv`, and exits."""
-    keep_freed_memory()
-    _configure_libraries()
+    process.keep_freed_memory()
+    process.configure_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr, what it cannot encode is escaped.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _leave)
@@ -65,7 +62,7 @@ def execute(args: argparse.Namespace) -> int:
     logging.set_verbosity(logging.FATAL)
     try:
         args.overrides = flags.read_overrides(args.extras, allowed="config" in args)
-        with notices.as_lines(), flags.imported(args.imports):
+        with process.warnings_as_lines(), flags.imported(args.imports):
             code = int(args.run(args))
         sys.stdout.flush()
         return code
@@ -102,13 +99,3 @@ def _leave(number: int, frame: object) -> None:
     """Ends a command that has nothing to save. An exception could be lost in a JAX callback."""
     os.write(2, b"Interrupted.\n")
     os._exit(ExitCode.INTERRUPTED)
-
-
-def _configure_libraries() -> None:
-    """Turns JAX's compile cache on and its notices off, unless the user has chosen otherwise."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "softmax_lab"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # With that cache JAX turns on XLA's own for a GPU, to which a failed write is fatal.
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -3,7 +3,7 @@
 import argparse
 
 from softmax_lab.errors import require
-from softmax_lab.training.terminal import plain
+from softmax_lab.terminal import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from softmax_lab.cli import flags
 from softmax_lab.errors import ExitCode, InputError, require
-from softmax_lab.training.terminal import plain, say
+from softmax_lab.terminal import plain, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

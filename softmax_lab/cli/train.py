@@ -8,7 +8,7 @@ import sys
 
 from softmax_lab.cli import flags, hosts
 from softmax_lab.errors import ExitCode
-from softmax_lab.training.terminal import format_metrics, note_upper_bound, plain, say
+from softmax_lab.terminal import format_metrics, note_upper_bound, plain, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,17 +5,18 @@ tokeniser that was learnt from a corpus has an entry of its own.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
 import time
 import unicodedata
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
+import filelock
 import numpy as np
+import platformdirs
 
 from softmax_lab.data import token_file
 from softmax_lab.data.corpus import Corpus, prepare
@@ -30,8 +31,8 @@ _CLOCK_TICK = 2  # Seconds. No file system's times are coarser.
 
 def folder() -> Path:
     """Where downloads and prepared corpora are kept."""
-    base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("SOFTMAX_LAB_CACHE") or base / "softmax_lab").expanduser()
+    chosen = os.environ.get("SOFTMAX_LAB_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("softmax_lab")
 
 
 def sha256(path: Path) -> str:
@@ -85,13 +86,9 @@ def learnt(reader: Reader, name: str, learn: Callable[[], SubwordTokenizer]) -> 
     return tokenizer or learn()
 
 
-@contextlib.contextmanager
-def _locked(entry: Path) -> Iterator[None]:
+def _locked(entry: Path) -> filelock.BaseFileLock:
     """Of a sweep's runs, one prepares an entry and the rest wait."""
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with entry.with_suffix(".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return filelock.FileLock(entry.with_suffix(".lock"))
 
 
 def _text_key(reader: Reader) -> str:

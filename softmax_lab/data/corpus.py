@@ -10,13 +10,13 @@ import numpy as np
 
 from softmax_lab.data import passages, token_file, token_ids, word_ids
 from softmax_lab.data.documents import Document, Reader
-from softmax_lab.data.layout import Layout
+from softmax_lab.data.layout import SplitFiles
 from softmax_lab.data.splits import TEST, TRAIN
 from softmax_lab.data.tokenizers import Rule, SubwordTokenizer, Tokenizer, WordTokenizer
 from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
 
-_NO_FILES = Layout([[], [], []])
+_NO_FILES = SplitFiles([[], [], []])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Corpus:
     test: np.ndarray
     test_bytes: int | None = None
     known_checksum: str = ""
-    layout: Layout = _NO_FILES
+    layout: SplitFiles = _NO_FILES
 
     @property
     def vocabulary(self) -> Vocabulary:

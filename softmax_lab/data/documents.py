@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from softmax_lab.data import formats, holdout, progress, tables, text
-from softmax_lab.data.layout import Layout
+from softmax_lab.data.layout import SplitFiles
 from softmax_lab.data.settings import DataSettings
 from softmax_lab.data.splits import SPLITS, TRAIN
 from softmax_lab.errors import require
@@ -36,7 +36,7 @@ class Reader:
         cut: The held-out splits that are cut from the training files.
     """
 
-    def __init__(self, layout: Layout, settings: DataSettings) -> None:
+    def __init__(self, layout: SplitFiles, settings: DataSettings) -> None:
         self.layout, self.settings = layout, settings
         self.cut = [split for split in SPLITS if not layout.splits[split]]
         self.tables: dict[Path, formats.Format] = {}

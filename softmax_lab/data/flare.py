@@ -13,7 +13,7 @@ import numpy as np
 
 from softmax_lab.data import text
 from softmax_lab.data.labelled import MAX_ALPHABET, Examples, LabelledSettings
-from softmax_lab.data.layout import Layout
+from softmax_lab.data.layout import SplitFiles
 from softmax_lab.data.splits import NAMES
 from softmax_lab.errors import InputError, require
 
@@ -79,9 +79,9 @@ def load(
     return splits, "".join(symbols) if all(len(s) == 1 for s in symbols) else tuple(symbols)
 
 
-def layout_of(folder: Path) -> Layout:
+def layout_of(folder: Path) -> SplitFiles:
     """The files of the train, the valid and the test split."""
-    return Layout(
+    return SplitFiles(
         [[folder / _FOLDERS[split] / name for name in (STRINGS, LABELS)] for split in NAMES]
     )
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from softmax_lab.data import columns, formats, holdout, sources, tables, text
-from softmax_lab.data.layout import Layout
+from softmax_lab.data.layout import SplitFiles
 from softmax_lab.data.settings import FileSettings
 from softmax_lab.data.splits import SPLITS, TRAIN
 from softmax_lab.errors import InputError, require
@@ -72,7 +72,7 @@ class Examples(NamedTuple):
         return symbols, lengths
 
 
-def load(settings: LabelledSettings, max_length: int) -> tuple[list[Examples], Layout]:
+def load(settings: LabelledSettings, max_length: int) -> tuple[list[Examples], SplitFiles]:
     """Train, valid and test, and their files. A split without files takes a tenth of train."""
     layout = sources.files(settings)
     found = {

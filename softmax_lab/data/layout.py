@@ -26,7 +26,7 @@ _WRITTEN_BY_A_RUN = re.compile(
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class SplitFiles:
     """The files of a corpus.
 
     Attributes:
@@ -57,7 +57,7 @@ class Layout:
         }
 
 
-class Wanted(NamedTuple):
+class FileFilter(NamedTuple):
     """Which of a folder's files to read, what to call them, and whether a glob is filtered too."""
 
     accepts: Callable[[Path], object]
@@ -65,7 +65,7 @@ class Wanted(NamedTuple):
     in_globs: bool = False
 
 
-def find(source: Path, valid: Path | None, test: Path | None, wanted: Wanted) -> Layout:
+def find(source: Path, valid: Path | None, test: Path | None, wanted: FileFilter) -> SplitFiles:
     """Sorts the files into splits. Each place is a file, a folder or a glob."""
     (root, files, others), given = _listed(source, wanted, "data.source"), []
     if not (valid or test):
@@ -81,7 +81,7 @@ def find(source: Path, valid: Path | None, test: Path | None, wanted: Wanted) ->
         ]
     require(groups[TRAIN], f"{source} has no file to train on: all its files are held out.")
     used = {path.resolve() for own in groups for path in own}
-    return Layout(groups, sorted(path for path in files + others if path.resolve() not in used))
+    return SplitFiles(groups, sorted(path for path in files + others if path.resolve() not in used))
 
 
 def is_glob(source: str) -> bool:
@@ -95,7 +95,7 @@ def matches(pattern: str) -> Iterator[Path]:
     return (path.absolute() for path in map(Path, found) if path.is_file())
 
 
-def _listed(place: Path, wanted: Wanted, key: str) -> tuple[Path, list[Path], list[Path]]:
+def _listed(place: Path, wanted: FileFilter, key: str) -> tuple[Path, list[Path], list[Path]]:
     """The folder that a place's files lie under, the files to read, and those to leave out."""
     if place.is_file():
         return place.parent, [place], []

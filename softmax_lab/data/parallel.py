@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from softmax_lab.data import alignment, formats, holdout, sources, text
-from softmax_lab.data.layout import Layout
+from softmax_lab.data.layout import SplitFiles
 from softmax_lab.data.settings import FileSettings
 from softmax_lab.data.splits import NAMES, SPLITS
 from softmax_lab.data.tokenizers import END, UNKNOWN, Rule, tokenize_prompt
@@ -72,7 +72,7 @@ class ParallelCorpus:
     valid: Sequence[Pair]
     test: Sequence[Pair]
     left_out: int
-    layout: Layout = dataclasses.field(compare=False)
+    layout: SplitFiles = dataclasses.field(compare=False)
 
     def report(self) -> dict[str, Any]:
         """How many files and tokens each split has, over both sides, and what was left out."""
@@ -108,10 +108,10 @@ def load(settings: ParallelSettings) -> ParallelCorpus:
     return ParallelCorpus(kept, valid, test, len(train) - len(kept) + doubtful, layout)
 
 
-def _layout(settings: ParallelSettings) -> Layout:
+def _layout(settings: ParallelSettings) -> SplitFiles:
     """Each split's source file and target file, or none."""
 
-    def side(language: str) -> Layout:
+    def side(language: str) -> SplitFiles:
         require(
             not (place := sources.locate(settings.source)).is_file(),
             f"{place} is one file. Parallel text needs one for each language: give their folder.",
@@ -126,7 +126,7 @@ def _layout(settings: ParallelSettings) -> Layout:
             f"The {name} split needs one file in each language, but has "
             f"{', '.join(map(str, files[:10]))}. Set data.source, data.valid and data.test.",
         )
-    return Layout(splits, sorted({*sides[0].left_out} & {*sides[1].left_out}))
+    return SplitFiles(splits, sorted({*sides[0].left_out} & {*sides[1].left_out}))
 
 
 def _splits_of(pairs: Sequence[Pair], cut: Sequence[int], settings: ParallelSettings) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from softmax_lab.data import cache, corpus, downloads, formats, layout, passages, splits
 from softmax_lab.data.corpus import Corpus
 from softmax_lab.data.documents import Reader
-from softmax_lab.data.layout import Layout
+from softmax_lab.data.layout import SplitFiles
 from softmax_lab.data.settings import DEFAULT_FIELD, DataSettings, FileSettings
 from softmax_lab.data.splits import TRAIN
 from softmax_lab.data.tokenizers import Rule, SubwordTokenizer, Tokenizer, registry
@@ -61,27 +61,27 @@ def encode(
     path: Path, tokenizer: Tokenizer, settings: DataSettings
 ) -> tuple[np.ndarray, int | None]:
     """The ids of a text or a table, and its length in UTF-8 if it survives the tokeniser."""
-    return corpus.encode(Reader(Layout([[path], [], []]), settings), tokenizer)
+    return corpus.encode(Reader(SplitFiles([[path], [], []]), settings), tokenizer)
 
 
-def files(settings: FileSettings, *, language: str = "", ids: bool = False) -> Layout:
+def files(settings: FileSettings, *, language: str = "", ids: bool = False) -> SplitFiles:
     """The files of each split: texts and tables, or those of one language, or those of ids."""
     valid, test = (
         _path(place, f"data.{key}") if (place := getattr(settings, key)) else None
         for key in ("valid", "test")
     )
-    wanted = layout.Wanted(formats.of_name, "texts or tables")
+    wanted = layout.FileFilter(formats.of_name, "texts or tables")
     if language:
         marked = re.compile(rf"(?i)(.*\.)?{re.escape(language)}(\..*)?").fullmatch
-        wanted = layout.Wanted(
+        wanted = layout.FileFilter(
             lambda path: marked(path.name), f"files named like train.{language}", True
         )
     if ids:
-        wanted = layout.Wanted(lambda path: path.suffix == ".bin", "token ids")
+        wanted = layout.FileFilter(lambda path: path.suffix == ".bin", "token ids")
     return layout.find(locate(settings.source), valid, test, wanted)
 
 
-def _layout(settings: DataSettings) -> Layout:
+def _layout(settings: DataSettings) -> SplitFiles:
     """Token ids go before the text that they were made of, unless that is itself split by name."""
     folder = locate(settings.source)
     names = [path for path in folder.iterdir() if splits.is_named(path)] if folder.is_dir() else []

@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from softmax_lab.data import progress, text, token_file
-from softmax_lab.data.layout import Layout
+from softmax_lab.data.layout import SplitFiles
 from softmax_lab.data.splits import TEST, TRAIN, VALID
 from softmax_lab.data.tokenizers import Tokenizer
 from softmax_lab.errors import require
@@ -17,7 +17,7 @@ _LLM_C_TYPES: dict[int, Any] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<
 """llm.c's header is 256 32-bit numbers: one of these, a version, and the number of tokens."""
 
 
-def copy(layout: Layout, tokenizer: Tokenizer, store: IO[bytes]) -> list[int]:
+def copy(layout: SplitFiles, tokenizer: Tokenizer, store: IO[bytes]) -> list[int]:
     """Copies the ids to the store, and says where its three splits begin and end.
 
     Without a test file, the second half of the valid file is the test split.

@@ -17,8 +17,8 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from softmax_lab.errors import require
+from softmax_lab.ids import clipped_ids
 from softmax_lab.models.architecture import Architecture
-from softmax_lab.models.ids import checked_ids
 from softmax_lab.models.layers import Linear
 from softmax_lab.models.lstm import LSTM
 from softmax_lab.models.transformer import Transformer, attention_report
@@ -188,7 +188,7 @@ def _dense_layers(network: Perceptron, bits: Symbols) -> Float[Array, " batch"]:
 
 def _checked(symbols: Any, lengths: Any, alphabet_size: int) -> tuple[Symbols, Lengths, Array]:
     """Both as int32, with None for lengths that are known to fill the rows; and the valid rows."""
-    symbols = checked_ids(symbols, alphabet_size)
+    symbols = clipped_ids(symbols, alphabet_size)
     require(
         symbols.ndim == 2 and (lengths is None or np.shape(lengths) == symbols.shape[:1]),
         "symbols must be [batch, length] and lengths [batch]; "
@@ -198,7 +198,7 @@ def _checked(symbols: Any, lengths: Any, alphabet_size: int) -> tuple[Symbols, L
     is_one_number = isinstance(lengths, np.ndarray) and lengths.strides == (0,)  # From `apply`.
     if lengths is None or (is_one_number and lengths[0] == width):
         return symbols, None, is_known.all(1)
-    lengths = checked_ids(lengths, width + 1)
+    lengths = clipped_ids(lengths, width + 1)
     fits = (lengths >= 0) & (lengths <= width)
     return symbols, lengths, fits & is_known.all(1, where=jnp.arange(width) < lengths[:, None])
 

@@ -234,8 +234,9 @@ def _require_within(least: int, most: int, name: str, value: int) -> None:
 
 LANGUAGES: Registry[Language] = Registry(
     "language",
-    {"first": first, "parity": parity},
-    later={
+    {
+        "first": first,
+        "parity": parity,
         "majority": majority,
         "even_pairs": even_pairs,
         "cycle_navigation": cycle_navigation,

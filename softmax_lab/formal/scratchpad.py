@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer, PRNGKeyArray
 
 from softmax_lab.models.architecture import Architecture
+from softmax_lab.models.cache import Cache, empty_cache
 from softmax_lab.models.layers import Linear
-from softmax_lab.models.transformer import Cache, Transformer, attention_report, empty_cache
+from softmax_lab.models.transformer import Transformer, attention_report
 
 SEPARATOR, EVEN, ODD = 2, 3, 4
 """The tokens beside the bits 0 and 1."""

@@ -18,13 +18,14 @@ from softmax_lab.errors import require
 from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table
-from softmax_lab.heads.kernels import drawing, routing, selection
-from softmax_lab.heads.kernels.blocks import Block, block_scorer, block_scores
+from softmax_lab.heads.kernels import routing
+from softmax_lab.heads.kernels.blocks import LogitBlock, block_scorer, block_scores
 from softmax_lab.heads.kernels.precision import linear, precise
 from softmax_lab.heads.kernels.routing import take
 from softmax_lab.heads.kernels.sharding import varying_alike
 from softmax_lab.heads.kernels.streaming import WordScorer
-from softmax_lab.heads.prediction import Shortcuts
+from softmax_lab.heads.prediction import drawing, selection
+from softmax_lab.heads.prediction.methods import Shortcuts
 from softmax_lab.heads.tokens import Tokens
 from softmax_lab.heads.vocabulary import cutoffs as cutting
 from softmax_lab.heads.vocabulary.counts import by_frequency, inverse, unigram
@@ -33,7 +34,7 @@ from softmax_lab.heads.vocabulary.counts import by_frequency, inverse, unigram
 class Cluster(NamedTuple):
     """A softmax over the words of the frequency ranks `start … stop - 1`, and what needs it."""
 
-    block: Block
+    block: LogitBlock
     start: int
     stop: int
     share: float
@@ -43,7 +44,7 @@ class Cluster(NamedTuple):
 def sample_ranks(clusters: Sequence[Cluster], key: PRNGKeyArray) -> Int[Array, " tokens"]:
     """Draws from the first softmax and then, for the tokens that drew a tail, from that tail."""
 
-    def draw(block: Block, key: PRNGKeyArray) -> Array:
+    def draw(block: LogitBlock, key: PRNGKeyArray) -> Array:
         tokens = block.features.shape[0]
         return drawing.draw([block_scorer(block, block.rows)], tokens, key, 1.0).ids[:, 0]
 
@@ -232,11 +233,11 @@ class Adaptive(Head):
     def _clusters(self, params: Params, hidden: Hidden) -> list[Cluster]:
         """The first softmax, then the tails."""
         frequent, *bands = cutting.bands(self.cutoffs, self.vocab_size)
-        clusters = [Cluster(Block(hidden, jnp.asarray(params["head"])), *frequent, share=1.0)]
+        clusters = [Cluster(LogitBlock(hidden, jnp.asarray(params["head"])), *frequent, share=1.0)]
         for i, (band, share) in enumerate(zip(bands, self.shares, strict=True), 1):
             tail = {name: jnp.asarray(x) for name, x in params[f"tail_{i}"].items()}
             projected = linear(hidden, tail["projection"]).astype(hidden.dtype)
-            clusters.append(Cluster(Block(projected, tail["embedding"]), *band, share=share))
+            clusters.append(Cluster(LogitBlock(projected, tail["embedding"]), *band, share=share))
         return clusters
 
 

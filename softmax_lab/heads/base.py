@@ -12,21 +12,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from softmax_lab.errors import InputError, require
-from softmax_lab.heads import options, parameters, prediction
-from softmax_lab.heads.kernels import sharding, split_table, streaming
-from softmax_lab.heads.kernels.exclusion import Exclusion
+from softmax_lab.heads import options, parameters
+from softmax_lab.heads.kernels import sharding, streaming
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.streaming import WordScorer
+from softmax_lab.heads.prediction import methods, split_table
+from softmax_lab.heads.prediction.exclusion import Exclusion
 from softmax_lab.heads.tokens import (
     Tokens,
     Values,
     check_hidden,
-    check_ids,
     flatten,
     from_rows,
     to_rows,
     weighted_losses,
 )
+from softmax_lab.ids import check_ids
 
 Params = Mapping[str, Any]
 Hidden = Float[Array, "tokens dim"]
@@ -229,7 +230,7 @@ class Head(_Pytree):
         """
         temperature = options.check_sampling_temperature(temperature)
         top_p, k = options.check_top_p(top_p), options.check_top_k(top_k, self.vocab_size)
-        kinds = prediction.kinds_of(self, temperature, k, top_p)
+        kinds = methods.kinds_of(self, temperature, k, top_p)
         return self._sample(params, hidden, key, temperature, top_p, k=k, kinds=kinds)
 
     @compiled
@@ -256,7 +257,7 @@ class Head(_Pytree):
         rows, ids, _ = flatten(hidden, targets, None, vocab_size=self.vocab_size, dim=self.dim)
         targets = check_ids(targets, "targets")
         exclusion = self._exclusion(exclude, targets.shape)
-        ranks = prediction.ranks(self, params, rows.astype(precise(rows)), ids, exclusion)
+        ranks = methods.ranks(self, params, rows.astype(precise(rows)), ids, exclusion)
         is_no_word = [targets < 0, targets >= self.vocab_size]
         return jnp.select(is_no_word, [-1, self.vocab_size], from_rows(ranks, targets.shape))
 
@@ -344,16 +345,16 @@ class Head(_Pytree):
         """`function` over each part of the vocabulary: see `split_table.search`."""
         return function(self.sweeps(params, hidden), hidden.shape[0], per_token, None)
 
-    def _prediction_shortcuts(self) -> prediction.Shortcuts:
+    def _prediction_shortcuts(self) -> methods.Shortcuts:
         """The head's ways to predict without scoring every word."""
-        return prediction.Shortcuts()
+        return methods.Shortcuts()
 
     # What the public methods share.
 
     @functools.partial(compiled, static_argnames="k")
     def _top_k(self, params: Params, hidden: Any, exclude: Any, *, k: int) -> tuple[Array, Array]:
         rows, shape = self._rows(params, hidden)
-        log_probs, ids = prediction.top_k(self, params, rows, k, self._exclusion(exclude, shape))
+        log_probs, ids = methods.top_k(self, params, rows, k, self._exclusion(exclude, shape))
         return from_rows(log_probs, shape), from_rows(ids, shape)
 
     @functools.partial(compiled, static_argnames=("k", "kinds"))
@@ -366,13 +367,13 @@ class Head(_Pytree):
         top_p: Any,
         *,
         k: int | None,
-        kinds: frozenset[prediction.Kind],
+        kinds: frozenset[methods.TemperatureKind],
     ) -> Array:
         rows, shape = self._rows(params, hidden)
         temperature = _for_each_row(temperature, shape, "temperature").astype(rows.dtype)
         if top_p is not None:
             top_p = _for_each_row(top_p, shape, "top_p").astype(rows.dtype)
-        ids = prediction.sample(self, params, rows, key, temperature, k, top_p, kinds)
+        ids = methods.sample(self, params, rows, key, temperature, k, top_p, kinds)
         return from_rows(ids, shape)
 
     def _exclusion(self, exclude: Any, shape: tuple[Any, ...]) -> Exclusion:

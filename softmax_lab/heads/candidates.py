@@ -16,17 +16,11 @@ from jaxtyping import Array, Float
 from softmax_lab.errors import require
 from softmax_lab.heads import fused
 from softmax_lab.heads.kernels import sharding
-from softmax_lab.heads.kernels.blocks import Block
+from softmax_lab.heads.kernels.blocks import LogitBlock
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.options import Option, check_temperature
-from softmax_lab.heads.tokens import (
-    Values,
-    check_hidden,
-    check_ids,
-    flatten,
-    from_rows,
-    weighted_losses,
-)
+from softmax_lab.heads.tokens import Values, check_hidden, flatten, from_rows, weighted_losses
+from softmax_lab.ids import check_ids
 
 
 def candidate_cross_entropy(
@@ -113,7 +107,7 @@ def _loss(
     if log_q is not None:
         offset = -log_q.astype(precise(rows))
         items = jnp.where(log_q[:, None] == jnp.inf, 0, items)
-    block = Block(rows, items, temperature=temperature, offset=offset)
+    block = LogitBlock(rows, items, temperature=temperature, offset=offset)
     softmax = fused.Softmax([block], targets, row_ids=item_ids)
     if reduction != "none":
         return fused.total_loss([softmax], shares, placement)

@@ -21,7 +21,7 @@ from softmax_lab.heads.initializers import init_table
 from softmax_lab.heads.kernels import tiling
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.sharding import varying_alike
-from softmax_lab.heads.prediction import Shortcuts
+from softmax_lab.heads.prediction.methods import Shortcuts
 from softmax_lab.heads.vocabulary import spelling, trie
 
 SYMBOL_DIM = 32

@@ -17,13 +17,14 @@ from softmax_lab.chunks import Chunk, rows_of
 from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table, log_table
-from softmax_lab.heads.kernels import class_search, drawing, tiling
-from softmax_lab.heads.kernels.blocks import BANNED, Block, block_scorer, centered
-from softmax_lab.heads.kernels.exclusion import Exclusion
+from softmax_lab.heads.kernels import tiling
+from softmax_lab.heads.kernels.blocks import BANNED, LogitBlock, block_scorer, centered
 from softmax_lab.heads.kernels.routing import take
-from softmax_lab.heads.kernels.selection import Found
 from softmax_lab.heads.kernels.streaming import WordScorer, chunks_of
-from softmax_lab.heads.prediction import Shortcuts
+from softmax_lab.heads.prediction import class_search, drawing
+from softmax_lab.heads.prediction.exclusion import Exclusion
+from softmax_lab.heads.prediction.methods import Shortcuts
+from softmax_lab.heads.prediction.selection import Found
 from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary.classes import assign
 from softmax_lab.heads.vocabulary.counts import inverse, unigram
@@ -159,7 +160,7 @@ class ClassBased(Head):
         spans = self.bounds[classes], self.bounds[classes + 1]
         return fused.within_classes(words, rows, spans, self.largest_class, self._placement)
 
-    def _class_block(self, params: Params, hidden: Hidden) -> Block:
+    def _class_block(self, params: Params, hidden: Hidden) -> LogitBlock:
         block = _block(params["classes"], hidden)
         has_words = has_a_word(jnp.asarray(params["words"]["bias"]), self.bounds)
         return block._replace(
@@ -210,5 +211,5 @@ def class_normalizers(
     return peak, online_softmax.log_total(total)
 
 
-def _block(level: Params, hidden: Hidden) -> Block:
-    return Block(hidden, jnp.asarray(level["embedding"]), jnp.asarray(level["bias"]))
+def _block(level: Params, hidden: Hidden) -> LogitBlock:
+    return LogitBlock(hidden, jnp.asarray(level["embedding"]), jnp.asarray(level["bias"]))

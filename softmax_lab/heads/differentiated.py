@@ -18,7 +18,7 @@ from softmax_lab.errors import require
 from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table, log_table
-from softmax_lab.heads.kernels.blocks import Block, block_scorer, block_scores, centered
+from softmax_lab.heads.kernels.blocks import LogitBlock, block_scorer, block_scores, centered
 from softmax_lab.heads.kernels.precision import linear
 from softmax_lab.heads.kernels.routing import take
 from softmax_lab.heads.kernels.streaming import WordScorer
@@ -150,7 +150,7 @@ class Differentiated(Head):
     def _bands(self) -> list[tuple[int, int]]:
         return bands(self.cutoffs, self.vocab_size)
 
-    def _blocks(self, params: Params, hidden: Hidden) -> list[Block]:
+    def _blocks(self, params: Params, hidden: Hidden) -> list[LogitBlock]:
         blocks = []
         for i, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *self.widths]))):
             layer = {name: jnp.asarray(x) for name, x in params[f"block_{i}"].items()}
@@ -158,5 +158,5 @@ class Differentiated(Head):
                 features = linear(hidden, layer["projection"]).astype(hidden.dtype)
             else:
                 features = hidden if self.project else hidden[:, start:stop]
-            blocks.append(Block(features, layer["embedding"], layer["bias"]))
+            blocks.append(LogitBlock(features, layer["embedding"], layer["bias"]))
         return blocks

@@ -8,8 +8,7 @@ They are made a tile at a time, unless all of them together are small. Products 
 import functools
 import math
 import numbers
-from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeVar, cast
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +17,7 @@ from jaxtyping import Array, Float
 from softmax_lab.errors import require
 from softmax_lab.heads import fused
 from softmax_lab.heads.kernels import sharding
-from softmax_lab.heads.kernels.blocks import Block, Layout
-from softmax_lab.heads.kernels.stages import WithStages
+from softmax_lab.heads.kernels.blocks import LogitBlock, TableLayout
 from softmax_lab.heads.options import (
     Option,
     check_beta,
@@ -32,15 +30,14 @@ from softmax_lab.heads.options import (
 from softmax_lab.heads.tokens import (
     Values,
     check_hidden,
-    check_ids,
     flatten,
     from_rows,
     to_rows,
     weighted_losses,
 )
+from softmax_lab.ids import check_ids
 
 VocabAxis = str | tuple[str, ...] | None
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class TokenStats(NamedTuple):
@@ -56,13 +53,6 @@ class TokenStats(NamedTuple):
     """The likeliest word; the first of them, in a tie."""
 
 
-def _with_stages(function: Function) -> Function:
-    """The function checks its options before they are traced, yet has `lower` and its kin."""
-    jitted = jax.jit(function, static_argnames=("reduction", "layout", "vocab_axis", "max_memory"))
-    return cast(Function, WithStages(function, jitted))
-
-
-@_with_stages
 def linear_cross_entropy(
     hidden: Annotated[Values, "*batch dim"],
     embedding: Annotated[Values, "vocab dim"],
@@ -291,7 +281,7 @@ def _cross_entropy(
     placement: sharding.Placement,
     **layer: Any,
 ) -> Array:
-    wanted = fused.Wanted(mean_log_prob=label_smoothing is not None)
+    wanted = fused.ExtraSums(mean_log_prob=label_smoothing is not None)
     softmax, shares = _softmax(
         hidden, embedding, targets, bias, weights, reduction, wanted, placement, **layer
     )
@@ -317,7 +307,7 @@ def _token_stats(
     lists = ids[..., None] if ids.shape == shape else ids
     # A position's first id is its target, whose log-probability keeps all its digits near 0.
     first = jnp.take_along_axis(lists, jnp.argmax(lists >= 0, -1, keepdims=True), -1)[..., 0]
-    wanted = fused.Wanted(entropy_and_argmax=True)
+    wanted = fused.ExtraSums(entropy_and_argmax=True)
     softmax, _ = _softmax(hidden, embedding, first, bias, None, "none", wanted, placement, **layer)
     lists = to_rows(lists, shape)
     stats = fused.statistics(
@@ -358,7 +348,7 @@ def _divergence(
     # Any word will do as the target, which only marks the position as live. Where the teacher is
     # not finite it is no word, so that a weight of 0 masks the position even for its own gradient.
     targets = jnp.where(jnp.isfinite(block.features).all(axis=-1), 0, jnp.iinfo(jnp.int32).max)
-    wanted = fused.Wanted(kl=beta is None, reverse=reverse)
+    wanted = fused.ExtraSums(kl=beta is None, reverse=reverse)
     softmax, shares = _softmax(
         hidden, embedding, targets, bias, weights, reduction, wanted, placement, **layer
     )
@@ -386,7 +376,7 @@ def _softmax(
     bias: Any,
     weights: Any,
     reduction: str,
-    wanted: fused.Wanted,
+    wanted: fused.ExtraSums,
     placement: sharding.Placement,
     *,
     soft_cap: Option,
@@ -423,7 +413,7 @@ def _softmax(
     return softmax, shares
 
 
-def _rows(block: Block, placement: sharding.Placement) -> int:
+def _rows(block: LogitBlock, placement: sharding.Placement) -> int:
     """The rows of the whole table, of which the caller's own `shard_map` may show only a part."""
     return block.rows * jax.lax.axis_size(placement.manual_vocab)
 
@@ -436,9 +426,9 @@ def _block(
     temperature: Option,
     layout: str,
     prefix: str = "",
-) -> Block:
+) -> LogitBlock:
     require(layout in ("vd", "dv"), f"{prefix}layout must be 'vd' or 'dv', not {layout!r}.")
-    table, order = jnp.asarray(table), Layout[layout.upper()]
+    table, order = jnp.asarray(table), TableLayout[layout.upper()]
     require(
         table.ndim == 2 and table.shape[order.value],
         f"{prefix}embedding must be {'[V, d]' if layout == 'vd' else '[d, V]'}, not {table.shape}.",
@@ -454,7 +444,7 @@ def _block(
         f"{prefix}layout {layout[::-1]!r}?",
     )
     hidden = check_hidden(hidden, width, f"{prefix}hidden")
-    return Block(hidden, table, bias, cap, temperature, layout=order)
+    return LogitBlock(hidden, table, bias, cap, temperature, layout=order)
 
 
 def _reduced(

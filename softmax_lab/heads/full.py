@@ -10,10 +10,10 @@ from softmax_lab.errors import require
 from softmax_lab.heads import fused
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table, log_table
-from softmax_lab.heads.kernels import split_table
-from softmax_lab.heads.kernels.blocks import Block, block_scorer, block_scores, centered
+from softmax_lab.heads.kernels.blocks import LogitBlock, block_scorer, block_scores, centered
 from softmax_lab.heads.kernels.streaming import WordScorer
 from softmax_lab.heads.options import check_max_memory, check_soft_cap, check_z_loss
+from softmax_lab.heads.prediction import split_table
 from softmax_lab.heads.tokens import Tokens
 from softmax_lab.heads.vocabulary.counts import unigram
 
@@ -58,12 +58,12 @@ class Full(Head):
         embedding = init_table(key, self.vocab_size, self.dim)
         return {"embedding": embedding, "bias": jnp.array(self.initial_bias)}
 
-    def block(self, params: Params, hidden: Hidden) -> Block:
+    def block(self, params: Params, hidden: Hidden) -> LogitBlock:
         """The logits whose softmax is the head's distribution."""
         table, bias = jnp.asarray(params["embedding"]), params.get("bias")
         if bias is not None:  # The table may be padded where the bias is not.
             bias = jnp.pad(jnp.asarray(bias), (0, len(table) - bias.shape[0]))
-        return Block(hidden, table, bias, self.soft_cap)
+        return LogitBlock(hidden, table, bias, self.soft_cap)
 
     def sweeps(self, params: Params, hidden: Hidden) -> list[WordScorer]:
         (block,) = centered([self.block(params, hidden)], self.vocab_size)
@@ -89,7 +89,7 @@ class Full(Head):
         return fused.Softmax([block], targets, stop=stop, max_memory=self.max_memory)
 
     def _cross_entropy(self, params: Params, tokens: Tokens, **options: float | None) -> Array:
-        wanted = fused.Wanted(mean_log_prob="label_smoothing" in options)
+        wanted = fused.ExtraSums(mean_log_prob="label_smoothing" in options)
         softmax = self._softmax(params, tokens.hidden, tokens.targets).replace(wanted=wanted)
         return fused.total_loss(
             [softmax], tokens.shares, self._placement, fused.cross_entropy, **options

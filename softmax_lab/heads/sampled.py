@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from softmax_lab import online_softmax
 from softmax_lab.heads.base import Head, Hidden, Params
 from softmax_lab.heads.initializers import log_table
-from softmax_lab.heads.kernels.blocks import Block
+from softmax_lab.heads.kernels.blocks import LogitBlock
 from softmax_lab.heads.options import check_soft_cap
 from softmax_lab.heads.sampled_base import (
     FromProposal,
@@ -182,7 +182,7 @@ class NegativeSampling(FromProposal):
     ) -> PerToken:
         return logistic_loss(target_logits, sample_logits)
 
-    def block(self, params: Params, hidden: Hidden) -> Block:
+    def block(self, params: Params, hidden: Hidden) -> LogitBlock:
         block = super().block(params, hidden)
         return block._replace(offset=jnp.pad(self.log_q, (0, block.rows - self.vocab_size)))
 

@@ -13,7 +13,7 @@ from softmax_lab.heads.base import Key, Params, static
 from softmax_lab.heads.full import Full
 from softmax_lab.heads.initializers import log_table
 from softmax_lab.heads.kernels import gathered
-from softmax_lab.heads.kernels.blocks import Block, centered
+from softmax_lab.heads.kernels.blocks import LogitBlock, centered
 from softmax_lab.heads.options import check_soft_cap
 from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary import proposals
@@ -61,7 +61,7 @@ class Sampled(Full):
         if biases is not None:
             target_biases = biases[:count]
             sample_biases = jnp.where(samples < 0, -jnp.inf, biases[count:])
-        block = Block(hidden, sample_vectors, sample_biases, self.soft_cap)
+        block = LogitBlock(hidden, sample_vectors, sample_biases, self.soft_cap)
         if self.shift_invariant:
             (block,) = centered([block])
         of_targets, of_samples = gathered.products(hidden, target_vectors, sample_vectors)

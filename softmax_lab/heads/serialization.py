@@ -5,20 +5,18 @@ chooses among the classes that the program has already defined.
 """
 
 import dataclasses
-import functools
-import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from softmax_lab import migrations
 from softmax_lab.errors import require
 from softmax_lab.heads.base import Head
 from softmax_lab.heads.registry import HEADS, is_built_in
 
-Layout = Mapping[str, Any]
+StoredHead = Mapping[str, Any]
 """JSON: the class's `"type"` and `"origin"`, its `"settings"`, and the nested heads' `"parts"`."""
 
 
@@ -46,7 +44,7 @@ def to_state(head: Head, *, brief: bool = False) -> tuple[dict[str, Any], dict[s
     return layout, tables
 
 
-def from_state(layout: Layout, tables: Mapping[str, Any]) -> Head:
+def from_state(layout: StoredHead, tables: Mapping[str, Any]) -> Head:
     """The inverse of `to_state`. Nothing is rebuilt, so the weights keep their meaning."""
     cls = _find_class(layout, tables)
     values = {name: _tuples(value) for name, value in layout["settings"].items()}
@@ -72,7 +70,7 @@ def _is_switched_off(cls: type[Head], field: dataclasses.Field[Any], value: Any)
     return inherited and field.name != "spec" and value == field.default
 
 
-def _find_class(layout: Layout, tables: Mapping[str, Any]) -> type[Head]:
+def _find_class(layout: StoredHead, tables: Mapping[str, Any]) -> type[Head]:
     name = layout["settings"]["spec"] or layout["type"]
     classes = _likeliest_classes(layout, tables)
     source = f" It came from {layout['origin']['path']}." if "origin" in layout else ""
@@ -93,29 +91,24 @@ def _find_class(layout: Layout, tables: Mapping[str, Any]) -> type[Head]:
     return classes[-1]
 
 
-def _likeliest_classes(layout: Layout, tables: Mapping[str, Any]) -> list[type[Head]]:
-    """The classes that the stored head could have, narrowed by each clue in turn."""
+def _likeliest_classes(layout: StoredHead, tables: Mapping[str, Any]) -> list[type[Head]]:
+    """The classes with the stored name and fields: those of the stored module, if it has any."""
     classes = [cls for cls in _classes_named(layout["type"]) if _fits(cls, layout, tables)]
-    origin, name = layout.get("origin", {}), layout["settings"]["spec"].partition("(")[0]
+    name = layout["settings"]["spec"].partition("(")[0]
     constructor = HEADS.function(name) if name in HEADS.names() else None
-    if origin and constructor is None:
-        # With no registered name to vouch for it, a class from elsewhere is another class.
-        classes = [cls for cls in classes if _could_be(_path(cls), origin["path"])]
-    clues: list[Callable[[type[Head]], bool]] = [
-        lambda cls: _path(cls) == origin.get("path"),
-        lambda cls: any(cls is value for value in _values_used_by(constructor)),
-        lambda cls: cls.__module__ == getattr(constructor, "__module__", None),
-        # A class that its module has since defined again, as a notebook does, gives way.
-        lambda cls: not _is_replaced(cls),
-        lambda cls: _origin(cls) == origin,
-    ]
-    for clue in clues:
-        if len(classes) > 1:
-            classes = list(filter(clue, classes)) or classes
-    return classes
+    module = migrations.head_module(layout, constructor)
+    if own := [cls for cls in classes if cls.__module__ == module]:
+        # A factory makes several classes of one name. A notebook's newest replaces the others.
+        made = [
+            cls for cls in own if "<locals>" in _path(cls) and _origin(cls) == layout.get("origin")
+        ]
+        return made or own
+    # A class may have moved, if a registered name vouches for it or its file is run as a script.
+    may_move = constructor or module in (None, "__main__")
+    return [cls for cls in classes if may_move or cls.__module__ == "__main__"]
 
 
-def _fits(cls: type[Head], layout: Layout, tables: Mapping[str, Any]) -> bool:
+def _fits(cls: type[Head], layout: StoredHead, tables: Mapping[str, Any]) -> bool:
     """Whether the class has a field for all that is stored, and needs no setting that is not."""
     fields = dataclasses.fields(cls)
     settings = [field for field in fields if field.metadata.get("static")]
@@ -146,27 +139,6 @@ def _origin(cls: type[Head]) -> dict[str, Any]:
     """Where the class was defined, and how many others were defined there before it."""
     twins = [other for other in _classes_named(_type_name(cls)) if _path(other) == _path(cls)]
     return {"path": _path(cls), "index": twins.index(cls)}
-
-
-def _could_be(path: str, other: str) -> bool:
-    """Whether two paths may name one class. A file that is run as a script loses its name."""
-    modules, names = zip(path.split(":"), other.split(":"), strict=True)
-    return path == other or (names[0] == names[1] and "__main__" in modules)
-
-
-def _is_replaced(cls: type[Head]) -> bool:
-    return getattr(sys.modules.get(cls.__module__), cls.__qualname__, cls) is not cls
-
-
-def _values_used_by(function: Any) -> list[Any]:
-    """The outer variables that a function reads, and its bound or default arguments."""
-    if isinstance(function, functools.partial):
-        return [*function.args, *function.keywords.values(), *_values_used_by(function.func)]
-    if not inspect.isfunction(function):
-        return []
-    variables = inspect.getclosurevars(function)
-    defaults = [parameter.default for parameter in inspect.signature(function).parameters.values()]
-    return [*variables.nonlocals.values(), *variables.globals.values(), *defaults]
 
 
 def _tuples(value: Any) -> Any:

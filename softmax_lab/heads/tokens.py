@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from softmax_lab.errors import require
 from softmax_lab.heads.kernels.precision import precise
+from softmax_lab.ids import check_ids
 
 
 @runtime_checkable
@@ -93,15 +94,6 @@ def check_hidden(hidden: Any, dim: int, name: str = "hidden") -> Array:
     require(hidden.shape[-1:] == (dim,), f"{name} must be [..., {dim}], not {hidden.shape}.")
     require(jnp.issubdtype(hidden.dtype, jnp.floating), f"{name} must be floats: {hidden.dtype}")
     return hidden if hidden.dtype == jnp.bfloat16 else hidden.astype(precise(hidden))
-
-
-def check_ids(ids: Any, name: str) -> Array:
-    """`ids` as int32. One too large for that stays too large for any vocabulary."""
-    ids = jnp.asarray(ids)
-    require(jnp.issubdtype(ids.dtype, jnp.integer), f"{name} must be integers, not {ids.dtype}.")
-    if (limits := jnp.iinfo(ids.dtype)).max >= 2**31:
-        ids = jnp.clip(ids, max(limits.min, -1), 2**31 - 1)
-    return ids.astype(jnp.int32)
 
 
 def to_rows(values: Array, batch_shape: tuple[Any, ...]) -> Array:

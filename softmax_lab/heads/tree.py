@@ -17,13 +17,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from softmax_lab.chunks import rows_of
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table, log_table
-from softmax_lab.heads.kernels import row_products, tree_search
-from softmax_lab.heads.kernels.blocks import Block, rows_at
-from softmax_lab.heads.kernels.exclusion import Exclusion
+from softmax_lab.heads.kernels import row_products
+from softmax_lab.heads.kernels.blocks import LogitBlock, rows_at
 from softmax_lab.heads.kernels.precision import linear, precise
-from softmax_lab.heads.kernels.selection import Found
 from softmax_lab.heads.kernels.streaming import WordScorer
-from softmax_lab.heads.prediction import Shortcuts
+from softmax_lab.heads.prediction import tree_search
+from softmax_lab.heads.prediction.exclusion import Exclusion
+from softmax_lab.heads.prediction.methods import Shortcuts
+from softmax_lab.heads.prediction.selection import Found
 from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary import clustering, trees
 from softmax_lab.heads.vocabulary.counts import by_frequency, inverse, unigram
@@ -211,8 +212,8 @@ def climb(edges: Int[Array, " nodes"], nodes: Array, depth: int) -> Int[Array, "
     return jnp.moveaxis(jax.lax.scan(step, nodes, length=depth)[1], 0, -1)
 
 
-def _nodes(params: Params, hidden: Hidden) -> Block:
-    return Block(hidden, jnp.asarray(params["nodes"]), jnp.asarray(params["bias"]))
+def _nodes(params: Params, hidden: Hidden) -> LogitBlock:
+    return LogitBlock(hidden, jnp.asarray(params["nodes"]), jnp.asarray(params["bias"]))
 
 
 def _level_sizes(edges: np.ndarray, nodes: np.ndarray) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """What a language model asks of its body."""
 
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -78,9 +79,19 @@ class Body(nn.Module):
         return jax.lax.dynamic_slice_in_dim(hidden, last, 1, 1), Recent(window, last + 1)
 
     @nn.nowrap
+    def infer(self, params: Any, inputs: Inputs, carry: Any) -> Any:
+        """The call without dropout, compiled."""
+        return _infer(self, params, inputs, carry)
+
+    @nn.nowrap
     def diagnose(self, params: Any, inputs: Inputs) -> tuple[dict[str, Array], dict[str, Array]]:
         """Scalars and grey-scale images, by tag, that show the body at work on one window."""
         return {}, {}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _infer(body: Body, params: Any, inputs: Inputs, carry: Any) -> Any:
+    return body.apply({"params": params}, inputs, carry, train=False)
 
 
 def require_inputs(body: Body, inputs: Inputs) -> None:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from softmax_lab.errors import require
-from softmax_lab.models import layerwise
 from softmax_lab.models.architecture import Architecture, with_options
 from softmax_lab.models.body import Body, Inputs, require_inputs
-from softmax_lab.models.transformer import Cache, Transformer, attention_report, empty_cache
+from softmax_lab.models.cache import Cache, empty_cache
+from softmax_lab.models.transformer import Transformer, attention_report
 
 MOST_WEIGHTS_SHOWN = 2**25
 """`diagnose` reads a shorter window where all layers' attention weights would be more."""
@@ -46,25 +46,20 @@ class CausalTransformer(Body):
     def setup(self) -> None:
         self.transformer = Transformer(self.architecture)
 
-    def __call__(self, inputs: Inputs, carry: Any, *, train: bool = False) -> tuple[Inputs, Any]:
+    def __call__(
+        self, inputs: Inputs, carry: Any, *, train: bool = False, **options: Any
+    ) -> tuple[Inputs, Any]:
+        """`options` are those of `Transformer`."""
         require_inputs(self, inputs)
-        a, x = self.architecture, self._scaled(inputs)
-        if not isinstance(carry, Cache):
-            self._require_positions(x.shape[1])
-            return self.transformer(x, train=train)[0].astype(a.dtype), carry
-        hidden, cache = self.transformer(x, cache=carry)
-        return hidden.astype(a.dtype), cache
-
-    @nn.nowrap
-    def infer(self, params: Any, inputs: Inputs, cache: Cache | None = None) -> tuple[Inputs, Any]:
-        """What the call gives without dropout, computed as `layerwise.apply` describes."""
         self._require_positions(inputs.shape[1])
-        x = self._scaled(inputs)
-        return layerwise.apply(self.architecture, params["transformer"], x, cache)
+        a = self.architecture
+        x = inputs / self.embedding_scale if a.scale_embeddings else inputs
+        hidden, cache = self.transformer(x, cache=carry or None, train=train, **options)
+        return hidden.astype(a.dtype), cache or carry
 
     @nn.nowrap
-    def _scaled(self, inputs: Inputs) -> Inputs:
-        return inputs / self.embedding_scale if self.architecture.scale_embeddings else inputs
+    def infer(self, params: Any, inputs: Inputs, carry: Any, **options: Any) -> Any:
+        return self.apply({"params": params}, inputs, carry, layer_by_layer=True, **options)
 
     @nn.nowrap
     def _require_positions(self, context: int) -> None:

@@ -10,13 +10,14 @@ from jaxtyping import Array
 from softmax_lab.errors import require
 from softmax_lab.models import CONTEXT
 from softmax_lab.models.architecture import Architecture, with_options
+from softmax_lab.models.cache import Cache, empty_cache
 from softmax_lab.models.layers import Linear, Stream
 from softmax_lab.models.norms import Norm
-from softmax_lab.models.transformer import Cache, Memory, Transformer, attention_report, empty_cache
+from softmax_lab.models.transformer import Memory, Transformer, attention_report
 from softmax_lab.variants import Registry
 
 
-class Layout(NamedTuple):
+class Packing(NamedTuple):
     """Each token's sentence (from 1; 0 pads) and its place in it. Both are `[batch, length]`."""
 
     segments: Any
@@ -46,7 +47,12 @@ class EncoderDecoder(nn.Module):
         self.key_norm = Norm(a.layer_norm_eps, rms=True, shift=False)
 
     def __call__(
-        self, source: Stream, sources: Layout, target: Stream, targets: Layout, train: bool = False
+        self,
+        source: Stream,
+        sources: Packing,
+        target: Stream,
+        targets: Packing,
+        train: bool = False,
     ) -> Stream:
         """A hidden vector for each target token. Rows are packed with several sentence pairs."""
         memory = self.encode(source, sources, train)
@@ -55,7 +61,7 @@ class EncoderDecoder(nn.Module):
         )
         return hidden.astype(self.architecture.dtype)
 
-    def encode(self, source: Stream, layout: Layout, train: bool = False) -> Memory:
+    def encode(self, source: Stream, layout: Packing, train: bool = False) -> Memory:
         """What the decoder can read of the source."""
         a = self.architecture
         x, _ = self.encoder(self._scaled(source), **layout._asdict(), train=train)
@@ -76,7 +82,7 @@ class EncoderDecoder(nn.Module):
 
     @nn.nowrap
     def diagnose(
-        self, params: Any, source: Stream, layout: Layout
+        self, params: Any, source: Stream, layout: Packing
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """The scalars and images of the encoder's attention. A model may leave this out."""
         variables = {"params": params}

@@ -11,7 +11,7 @@ from softmax_lab.models.body import Body, Inputs, require_inputs
 MAX_ORDER = 256
 
 
-class FeedForward(Body):
+class NGramModel(Body):
     """See `feed_forward`."""
 
     order: int
@@ -37,7 +37,7 @@ class FeedForward(Body):
         return layers(self, inputs, train), carry
 
 
-def _layers(body: FeedForward, inputs: Inputs, train: bool) -> Inputs:
+def _layers(body: NGramModel, inputs: Inputs, train: bool) -> Inputs:
     dropout = nn.Dropout(body.dropout, deterministic=not train)
     length = inputs.shape[1] - body.history
     x = jnp.concatenate([inputs[:, i : i + length] for i in range(body.order - 1)], axis=-1)
@@ -60,4 +60,4 @@ def feed_forward(
     limits.require_size("feed_forward", least=2, most=MAX_ORDER, order=order)
     limits.require_stack("feed_forward", layers, width**2)
     limits.require_dropout("feed_forward", dropout)
-    return FeedForward(order, width, layers, dropout, dtype, remat)
+    return NGramModel(order, width, layers, dropout, dtype, remat)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
 from softmax_lab import optim
 from softmax_lab.heads.vocabulary import char_cnn, spelling
-from softmax_lab.models.ids import checked_ids
+from softmax_lab.ids import clipped_ids
 from softmax_lab.optim.rows import distinct_ids
 from softmax_lab.variants import Registry
 
@@ -41,7 +41,7 @@ class Embedding:
         return {"embedding": self.scale * jax.random.normal(key, (self.size, self.dim))}
 
     def embed(self, params: dict[str, Any], ids: Int[Array, "*ids"]) -> Embedded:
-        table, ids = jnp.asarray(params["embedding"]), checked_ids(ids, self.size)
+        table, ids = jnp.asarray(params["embedding"]), clipped_ids(ids, self.size)
         vectors = _marked(table[ids], ids, self.size)
         return vectors, lambda grad: {"embedding": optim.embedding_grad(table, ids, grad)}
 
@@ -60,7 +60,7 @@ class Characters:
 
     def embed(self, params: dict[str, Any], ids: Int[Array, "*ids"]) -> Embedded:
         size = len(self.spellings)
-        ids = checked_ids(ids, size)
+        ids = clipped_ids(ids, size)
         distinct, slots = distinct_ids(jnp.clip(ids, 0, size - 1).ravel(), size)
 
         def encode(params: dict[str, Any]) -> Array:

@@ -1,14 +1,16 @@
 """The one transformer: for the constructions, the formal tasks, language models and translation."""
 
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
 from softmax_lab.errors import require
 from softmax_lab.models.architecture import Architecture
-from softmax_lab.models.cache import Cache, append, empty_cache
+from softmax_lab.models.cache import Cache, append
 from softmax_lab.models.layers import (
     Attention,
     FeedForward,
@@ -21,7 +23,8 @@ from softmax_lab.models.layers import (
 )
 from softmax_lab.models.view import Visibility, enter
 
-__all__ = ["Block", "Cache", "Memory", "Transformer", "attention_report", "empty_cache"]
+CPU_TOKENS = 512
+"""In inference, a CPU's feed-forward network takes this many at once, to stay in its cache."""
 
 
 class Memory(NamedTuple):
@@ -134,6 +137,7 @@ class Transformer(nn.Module):
         cache: Cache | None = None,
         rows: int | None = None,
         train: bool = False,
+        layer_by_layer: bool = False,
     ) -> tuple[Stream, Any]:
         """The final hidden vectors, and the `Cache` with these tokens added, or None.
 
@@ -150,18 +154,27 @@ class Transformer(nn.Module):
             cache: The tokens before these, for a causal model. Past its size, outputs are NaN.
             rows: For an encoder, computes only this many leading rows of the last layer.
             train: Whether to apply dropout.
+            layer_by_layer: For inference outside `jit`: compiles one layer and runs it for each,
+                which for 30 layers saves ten seconds at every new length. The cache is then
+                updated in place, so use only the one that is returned.
         """
         a = self.architecture
         _check_shapes(a, x, positions=positions, real=real, lengths=lengths, segments=segments)
         assert sum(given is not None for given in (real, lengths, segments, cache)) <= 1
         assert (cache is None or a.causal) and (rows is None or not a.causal)
         params = PositionParams(a, name="positions")()
-        x, view = enter(a, params, x, positions, real, lengths, segments, cache)
+        start = _compiled_enter if layer_by_layer else enter
+        x, view = start(a, params, x, positions, real, lengths, segments, cache)
         x = nn.Dropout(a.dropout)(x, deterministic=not train)
         block, sources = nn.remat(Block) if a.remat else Block, []
         for layer in range(a.layers):
-            wanted = rows if layer == a.layers - 1 else None
-            x, source = block(a, view.alibi, wanted, train, name=f"layer_{layer}")(
+            wanted, name = rows if layer == a.layers - 1 else None, f"layer_{layer}"
+            if layer_by_layer:
+                own: Any = self.get_variable("params", name)
+                run: Any = functools.partial(_compiled_block, a, view.alibi, wanted, own)
+            else:
+                run = block(a, view.alibi, wanted, train, name=name)
+            x, source = run(
                 x,
                 view.positions,
                 view.of_rows(wanted),
@@ -169,12 +182,45 @@ class Transformer(nn.Module):
                 None if memory is None else (memory.layers[layer], _reading(memory, segments)),
             )
             sources.append(source)
-        x = stream_norm(a, "final_norm")(x) if a.norm == "pre" else x
+        if a.norm == "pre" and layer_by_layer:
+            x = _compiled_norm(a, self.get_variable("params", "final_norm"), x)
+        elif a.norm == "pre":
+            x = stream_norm(a, "final_norm")(x)
         if cache is None:
             return x, None
         filled = cache.filled + x.shape[1]
         x = jnp.where(filled[0] <= cache.positions.shape[1], x, jnp.nan)
         return x, Cache(filled, view.key_positions, tuple(sources))
+
+
+_compiled_enter = jax.jit(enter, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="past")
+def _compiled_block(
+    a: Architecture,
+    alibi: bool,
+    rows: int | None,
+    params: Any,
+    x: Stream,
+    positions: Positions,
+    visibility: Visibility,
+    past: KeysAndValues | None,
+    memory: Any,
+) -> tuple[Stream, KeysAndValues | None]:
+    block: Any = functools.partial(Block(a, alibi, rows, train=False).apply, {"params": params})
+    x, source = block(x, positions, visibility, past, memory, method="attend")
+    whole = functools.partial(block, method="transform")
+
+    def in_pieces(x: Array) -> Array:
+        return jax.lax.map(whole, x.reshape(-1, a.width), batch_size=CPU_TOKENS).reshape(x.shape)
+
+    return jax.lax.platform_dependent(x, cpu=in_pieces, default=whole), past and source
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_norm(a: Architecture, params: Any, x: Stream) -> Any:
+    return stream_norm(a).apply({"params": params}, x)
 
 
 def _check_shapes(a: Architecture, x: Any, **given: Any) -> None:

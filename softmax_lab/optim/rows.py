@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from softmax_lab.errors import require
-from softmax_lab.ids import narrow_ids
+from softmax_lab.ids import check_ids, narrow_ids
 from softmax_lab.meshes import spec_of, with_automatic_axes
 
 
@@ -44,8 +44,7 @@ def embedding_grad(table: ArrayLike, ids: ArrayLike, cotangent: ArrayLike) -> Ro
     if isinstance(ids, np.ndarray | np.generic):
         largest = np.max(ids, initial=0)
         require(largest <= size, f"ids holds {largest}, but the table has only {size} rows.")
-    ids, cotangent = jnp.asarray(narrow_ids(ids)), jnp.asarray(cotangent)
-    require(jnp.issubdtype(ids.dtype, jnp.integer), f"ids must be integers, not {ids.dtype}.")
+    ids, cotangent = check_ids(ids, "ids"), jnp.asarray(cotangent)
     require(
         cotangent.shape == (*ids.shape, *width),
         f"cotangent must be shaped like table[ids], {(*ids.shape, *width)}, not {cotangent.shape}.",

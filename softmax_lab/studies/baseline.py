@@ -9,7 +9,7 @@ from softmax_lab.errors import InputError, require, unknown
 from softmax_lab.studies.estimates import Estimate, estimate, range_of
 from softmax_lab.studies.groups import Group
 from softmax_lab.studies.labels import label
-from softmax_lab.training.columns import columns
+from softmax_lab.tasks.config import columns
 
 Differences = dict[str, Estimate]
 

@@ -20,7 +20,7 @@ from softmax_lab.heads.vocabulary import cutoffs
 from softmax_lab.heads.vocabulary.counts import check_counts
 from softmax_lab.studies import cost_fit, figures, head_timing
 from softmax_lab.tasks.settings import Settings
-from softmax_lab.training.memory import Room, explaining_memory, size_in_bytes
+from softmax_lab.training.memory import DeviceMemory, explaining_memory, size_in_bytes
 from softmax_lab.training.optimizers import OPTIMIZERS
 
 BEST_WORDS = 10
@@ -65,7 +65,7 @@ def bench(
     require(plot.parent.is_dir(), f"--plot: there is no folder {plot.parent}.")
     optimizer = OPTIMIZERS.bind(settings.optimizer)(settings.learning_rate)
     own_head, tokens, dim, read_vocabulary = ask()
-    room, dtype = Room.here(), jnp.dtype(settings.dtype)
+    room, dtype = DeviceMemory.here(), jnp.dtype(settings.dtype)
     with explaining_memory(settings):
         room.require(2 * tokens * dim * dtype.itemsize, 1, "the head's input with its gradient")
     if counts_file:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from softmax_lab.training.terminal import format_number
+from softmax_lab.terminal import format_number
 
 SOLVED = 0.99
 """A seed has solved its task if its accuracy is at least this."""

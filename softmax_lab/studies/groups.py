@@ -10,12 +10,10 @@ from typing import Any
 from softmax_lab.errors import InputError, require
 from softmax_lab.studies.estimates import Estimate, estimate, range_of
 from softmax_lab.tasks import paths
-from softmax_lab.tasks.config import default_config, flatten
-from softmax_lab.training import fingerprints
-from softmax_lab.training.columns import BOOKKEEPING, columns
-from softmax_lab.training.metrics import read_rows
-from softmax_lab.training.run_folder import RunFolder
-from softmax_lab.training.saved_run import edit_of_config, trained_config
+from softmax_lab.tasks.config import columns, default_config, flatten
+from softmax_lab.tasks.settings import BOOKKEEPING
+from softmax_lab.training import resuming
+from softmax_lab.training.run_folder import RunFolder, read_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,7 +201,7 @@ def telling_keys(groups: Sequence[Group]) -> list[str]:
 
 
 def _read_run(name: str, folder: RunFolder, summary: Mapping[str, Any]) -> Run:
-    trained, filled = trained_config(folder, summary), summary["variants"]
+    trained, filled = folder.trained_config(summary), summary["variants"]
     config = trained
     with contextlib.suppress(InputError):  # The task is a user's own, and is not imported.
         config = flatten(default_config(trained.get("task", "")).to_dict()) | trained
@@ -215,9 +213,9 @@ def _read_run(name: str, folder: RunFolder, summary: Mapping[str, Any]) -> Run:
     is_extended = summary.get("horizon", config["steps"]) != config["steps"]
     if is_extended and filled["schedule"] != "constant(warmup=0.0)":
         every["horizon"] = summary["horizon"]  # It was extended under its first schedule.
-    stored = fingerprints.read(folder)
+    stored = resuming.read_fingerprints(folder)
     hashes = {f"--import={file}": digest for digest, file in stored["imports"].items()}
-    seed, edit = config["seed"], edit_of_config(folder, trained)
+    seed, edit = config["seed"], folder.edit_of_config(trained)
     return Run(name, folder.path, seed, every, summary, defaults, hashes | stored["runs"], edit)
 
 

@@ -12,7 +12,7 @@ import optax
 
 from softmax_lab import optim
 from softmax_lab.heads import Head
-from softmax_lab.training.memory import Room, require_room_for_step
+from softmax_lab.training.memory import DeviceMemory, require_room_for_step
 
 
 class Work(NamedTuple):
@@ -74,7 +74,7 @@ def step(head: Head, hidden: Any, targets: Any, optimizer: optax.GradientTransfo
     """The loss, its gradients and an update in place. Raises `MemoryError` if it cannot fit."""
     batch, key = jax.device_put((hidden, targets)), jax.random.key(1)
     traced = train_step(optimizer).trace(head, (*state_shapes(head, optimizer), key), *batch)
-    require_room_for_step(traced, 1, Room.here())
+    require_room_for_step(traced, 1, DeviceMemory.here())
     params, program = head.init(jax.random.key(0)), traced.lower().compile()
     carried = params, optimizer.init(params), key
 

@@ -6,7 +6,7 @@ from typing import Any
 from softmax_lab import variants
 from softmax_lab.studies.groups import Group, Run, telling_keys
 from softmax_lab.tasks.formal.settings import DRAWING_KEYS
-from softmax_lab.training.columns import BOOKKEEPING
+from softmax_lab.tasks.settings import BOOKKEEPING
 
 LINES_IN_A_PANEL = 10
 _MOST_PANELS = 16

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from softmax_lab.errors import ExitCode, require
 from softmax_lab.studies.sweep import LOG, POINT
-from softmax_lab.training.memory import Room
-from softmax_lab.training.signals import stop_requests
+from softmax_lab.training.loop import stop_requests
+from softmax_lab.training.memory import DeviceMemory
 
 _PROBE = """
 import jax
-from softmax_lab.training import notices
-with notices.as_lines():
+from softmax_lab.cli import process
+with process.warnings_as_lines():
     memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
     print(jax.default_backend(), jax.device_count(), memory)
 """
@@ -43,9 +43,11 @@ class Machine:
         platform, devices, memory = answer.stdout.split()[-3:]
         return cls(platform, int(devices), int(memory))
 
-    def room(self, parallel: int) -> Room:
+    def room(self, parallel: int) -> DeviceMemory:
         """The devices that each of `parallel` points sees."""
-        return Room.of(1 if self.platform == "gpu" and parallel > 1 else self.devices, self.memory)
+        return DeviceMemory.of(
+            1 if self.platform == "gpu" and parallel > 1 else self.devices, self.memory
+        )
 
     def slots(self, parallel: int) -> list[dict[str, str]]:
         """For each point that may run at once, the environment variables that give it a GPU."""

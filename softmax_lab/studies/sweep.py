@@ -12,9 +12,9 @@ from softmax_lab.studies.points import Point
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import flatten
 from softmax_lab.tasks.settings import Settings
-from softmax_lab.training import continuation, fingerprints
+from softmax_lab.training import resuming
 from softmax_lab.training.checkpoints import newest_checkpoint
-from softmax_lab.training.memory import LARGEST_DEVICE, Room, explaining_memory
+from softmax_lab.training.memory import LARGEST_DEVICE, DeviceMemory, explaining_memory
 from softmax_lab.training.plan import build_task, make_plan
 from softmax_lab.training.run_folder import RunFolder
 
@@ -23,7 +23,7 @@ POINT = "point"
 """The document that holds the config that a point's folder is to be trained with."""
 
 
-def validate(points: Sequence[Point], workdir: Path, room: Room | None) -> dict[str, str]:
+def validate(points: Sequence[Point], workdir: Path, room: DeviceMemory | None) -> dict[str, str]:
     """Each point's status by name, after every check that `train` makes before its first step.
 
     A status is `finished` or `diverged` if running the point again would change nothing, and else
@@ -51,7 +51,7 @@ def validate(points: Sequence[Point], workdir: Path, room: Room | None) -> dict[
     return statuses
 
 
-def _check(given: Settings, folder: RunFolder, room: Room | None, checked: set[Any]) -> str:
+def _check(given: Settings, folder: RunFolder, room: DeviceMemory | None, checked: set[Any]) -> str:
     """A point's status. `checked` has the slow checks that a like point has passed."""
 
     def is_first(*check: Any) -> bool:
@@ -61,22 +61,22 @@ def _check(given: Settings, folder: RunFolder, room: Room | None, checked: set[A
 
     if not folder.is_in_use() and not _holds_a_point(folder):
         folder.require_free([f"{POINT}.json", LOG])
-    given = continuation.with_earlier_defaults(given, folder)
-    summary = continuation.earlier_run(given, folder)
+    given = resuming.with_earlier_defaults(given, folder)
+    summary = resuming.earlier_run(given, folder)
     if summary:
-        settings = continuation.continued_settings(given, folder, summary)
+        settings = resuming.continued_settings(given, folder, summary)
         runs = paths.earlier_runs(flatten(dataclasses.asdict(settings)))
-        fingerprints.refuse(fingerprints.changed_run(folder, runs))
+        resuming.refuse_change(resuming.changed_run(folder, runs))
         data = given.task, getattr(settings, "data", None)
         if "data_checksum" in summary and is_first("data", data, summary["data_checksum"]):
             build_task(settings, folder, summary, newest_checkpoint(folder.path))
-        if continuation.has_finished(given, summary):
+        if resuming.has_finished(given, summary):
             return "finished"
         if summary["status"] == "diverged" and summary["step"] <= given.steps:
             return "diverged"
     progress = summary and summary["step"], any(folder.path.glob("checkpoints/*"))
     if is_first("plan", dataclasses.replace(given, seed=0, learning_rate=0.0), progress):
-        make_plan(given, folder, room or Room(given.devices or 1, LARGEST_DEVICE))
+        make_plan(given, folder, room or DeviceMemory(given.devices or 1, LARGEST_DEVICE))
     return "pending"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from softmax_lab.training.terminal import plain
+from softmax_lab.terminal import plain
 
 Table = Sequence[Sequence[Any]]
 """Rows of cells, the first of them the header."""

@@ -15,7 +15,7 @@ from softmax_lab.variants import Registry
 
 
 @dataclasses.dataclass(frozen=True)
-class Kind:
+class TaskType:
     """A value of `config.task`: the arguments of `register_task`, or where each is to be found."""
 
     settings: type[Settings] | str
@@ -37,31 +37,29 @@ class Kind:
 TASKS: Registry[Task] = Registry(
     "task",
     {
-        "language_model": Kind(
+        "language_model": TaskType(
             "softmax_lab.tasks.language_model:LanguageModelSettings",
             "softmax_lab.tasks.language_model:build",
             "softmax_lab.models:BODIES",
             "softmax_lab.tasks.language_model:LanguageModel.from_run",
         ),
-        "formal_language": Kind(
+        "formal_language": TaskType(
             "softmax_lab.tasks.formal.settings:FormalSettings",
             "softmax_lab.tasks.formal.classification:build",
             "softmax_lab.tasks.formal.classifier_models:MODELS",
         ),
-        "scratchpad": Kind(
+        "scratchpad": TaskType(
             "softmax_lab.tasks.formal.scratchpad:ScratchpadSettings",
             "softmax_lab.tasks.formal.scratchpad:build",
             "softmax_lab.tasks.formal.scratchpad:MODELS",
         ),
-        "translation": Kind(
+        "translation": TaskType(
             "softmax_lab.tasks.translation:TranslationSettings",
             "softmax_lab.tasks.translation:build",
             "softmax_lab.models.encoder_decoder:MODELS",
             "softmax_lab.tasks.translation:Translator.from_run",
         ),
-    },
-    later={
-        "sequences": Kind(
+        "sequences": TaskType(
             "softmax_lab.tasks.sequences.task:SequenceSettings",
             "softmax_lab.tasks.sequences.task:build",
             "softmax_lab.tasks.sequences.networks:MODELS",
@@ -104,7 +102,7 @@ def register_task(
             key in ("settings", "model", "history") or parameter.default is not parameter.empty,
             f"A task's build is given settings, model and history by name, but not {key}.",
         )
-    TASKS.register(name, Kind(settings, build, Registry("model", {}, context=CONTEXT), load))
+    TASKS.register(name, TaskType(settings, build, Registry("model", {}, context=CONTEXT), load))
 
 
 def register_model(

@@ -139,6 +139,25 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def columns(config: Mapping[str, Any], call_strings: Mapping[str, str]) -> dict[str, Any]:
+    """Every setting but the seed. A call string gives its name, and a column for each argument."""
+    flat = flatten(config)
+    del flat["seed"]
+    for key, text in call_strings.items():
+        flat |= _call_columns(key, variants.parse(text))
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in flat.items()}
+
+
+def _call_columns(key: str, call: variants.Call) -> dict[str, Any]:
+    flat: dict[str, Any] = {key: call.name}
+    for name, value in call.arguments.items():
+        if isinstance(value, str) and variants.is_nested(value):
+            flat |= _call_columns(f"{key}.{name}", variants.parse(value))
+        else:
+            flat[f"{key}.{name}"] = value
+    return flat
+
+
 def _with_the_runs_paths(config: Any, run: Path) -> dict[str, Any]:
     """A run's own config, whose paths lead to the run's files from whichever directory this is."""
     flat, summary = flatten(_as_dict(config)), {}

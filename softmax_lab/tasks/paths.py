@@ -81,9 +81,7 @@ def find(config: Mapping[str, Any], run: Path, summary: Mapping[str, Any]) -> di
 def _places(key: str, path: str, run: Path, summary: Mapping[str, Any]) -> list[str | Path]:
     """Where a file may be, the likeliest first."""
     note = summary.get("paths", {}).get(key)
-    if not note:  # As in the first release's runs, which were most often begun above their folder.
-        return [path, *(folder / path for folder in run.absolute().parents)]
-    if tidy(key, note["given"]) != tidy(key, path):
+    if not note or tidy(key, note["given"]) != tidy(key, path):
         return [path]
     noted = [run / note["from_run"], note["absolute"]]
     return [path, *noted] if path.startswith(("/", "~")) else [*noted, path]

@@ -6,6 +6,11 @@ from typing import ClassVar, Literal
 from softmax_lab.attention import NORMALIZERS, SCALINGS
 from softmax_lab.errors import require
 
+BOOKKEEPING = ("devices", "microbatches", "remat", "log_every", "eval_every", "checkpoint_every")
+"""The keys that do not change what a run learns."""
+CHANGEABLE = ("steps", *BOOKKEEPING)
+"""The keys that may change when a run is resumed."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionSettings:

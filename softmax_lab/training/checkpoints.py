@@ -28,9 +28,9 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from softmax_lab.errors import require
+from softmax_lab.terminal import say
 from softmax_lab.training.devices import is_writer
 from softmax_lab.training.run_folder import replace_file, to_json
-from softmax_lab.training.terminal import say
 
 KEPT = 2
 BEST = "best_checkpoint"

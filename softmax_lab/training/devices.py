@@ -21,7 +21,7 @@ from softmax_lab.tasks.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class MeshShape:
     """A task split over `data` times `vocab` devices, whichever those are."""
 
     task: Task
@@ -47,7 +47,7 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement(Layout):
+class DeviceMesh(MeshShape):
     """A layout on the first of the `available` devices."""
 
     available: Sequence[Any]
@@ -100,14 +100,16 @@ class Placement(Layout):
 
 def choose_placement(
     settings: Settings, task: Task, available: Sequence[Any] | None = None
-) -> Placement:
+) -> DeviceMesh:
     """Places a task on some of these devices, which by default are all that JAX sees."""
     available = tuple(jax.devices() if available is None else available)
     layout = choose_layout(settings, task, len(available), use_all=_hosts(available) > 1)
-    return Placement(task, layout.data, layout.vocab, available)
+    return DeviceMesh(task, layout.data, layout.vocab, available)
 
 
-def choose_layout(settings: Settings, task: Task, present: int, *, use_all: bool = False) -> Layout:
+def choose_layout(
+    settings: Settings, task: Task, present: int, *, use_all: bool = False
+) -> MeshShape:
     """Uses `settings.devices`, or else the most devices that divide the batch or the replicas.
 
     Several hosts must `use_all`, since one whose devices were left out could not take part.
@@ -129,7 +131,7 @@ def choose_layout(settings: Settings, task: Task, present: int, *, use_all: bool
             + ("." if use_all else f", or set devices to one of {fits}.")
         )
     count = asked or fits[-1]
-    return Layout(task, count // math.gcd(count, shards), math.gcd(count, shards))
+    return MeshShape(task, count // math.gcd(count, shards), math.gcd(count, shards))
 
 
 def split_batch(batch: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from softmax_lab.training.memory import size_in_bytes
-from softmax_lab.training.step import Inputs, Trainer
+from softmax_lab.training.step import StepInputs, Trainer
 
 MOST_STEPS = 64
 BLOCK_BYTES = 4_000_000
@@ -37,8 +37,8 @@ def block_shapes(trainer: Trainer) -> Any:
     return jax.tree.map(block, row)
 
 
-class Feed:
-    """Gives each step its `Inputs`. Use it in a `with` statement, which ends its thread.
+class Prefetcher:
+    """Gives each step its `StepInputs`. Use it in a `with` statement, which ends its thread.
 
     Attributes:
         period: A call to the devices must end at each multiple of this, where a new block begins.
@@ -47,7 +47,7 @@ class Feed:
     def __init__(self, trainer: Trainer, whole: Sharding, by_rows: Sharding) -> None:
         """`whole` places the constants, and `by_rows` splits a block's second axis."""
         self._trainer, self._by_rows = trainer, by_rows
-        self._inputs: Inputs = jax.device_put(trainer.inputs(), whole)
+        self._inputs: StepInputs = jax.device_put(trainer.inputs(), whole)
         self._shapes = block_shapes(trainer)
         leaves = jax.tree.leaves(self._shapes)
         self.period: int = leaves[0].shape[0] if leaves else trainer.settings.steps
@@ -55,18 +55,18 @@ class Feed:
         self._blocks: dict[int, concurrent.futures.Future[Any]] = {}
         self._reader = concurrent.futures.ThreadPoolExecutor(1, "feed")
 
-    def __enter__(self) -> "Feed":
+    def __enter__(self) -> "Prefetcher":
         return self
 
     def __exit__(self, *error: object) -> None:
         self._reader.shutdown(cancel_futures=True)
 
     @property
-    def constant(self) -> Inputs:
+    def constant(self) -> StepInputs:
         """The inputs on their devices, without any batch."""
         return self._inputs
 
-    def at(self, step: int) -> Inputs:
+    def at(self, step: int) -> StepInputs:
         """The inputs for this step and for the rest of its block."""
         if self._trainer.task.read is None:
             return self._inputs

@@ -1,22 +1,27 @@
 """The training loop. It keeps one call in flight, so the device does not wait for the host."""
 
+import contextlib
+import itertools
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from softmax_lab.tasks.task import Evaluation
+from softmax_lab.terminal import format_number, progress_bar
 from softmax_lab.training.checkpoints import best_checkpoint, save_best, save_checkpoint
 from softmax_lab.training.devices import is_writer
-from softmax_lab.training.feed import Feed
-from softmax_lab.training.metrics import lacks_a_score, split_replicas
+from softmax_lab.training.feed import Prefetcher
 from softmax_lab.training.plan import Plan
 from softmax_lab.training.recorder import Recorder
-from softmax_lab.training.step import State, Tally
-from softmax_lab.training.terminal import format_number, progress_bar
+from softmax_lab.training.run_folder import lacks_a_score, split_replicas
+from softmax_lab.training.step import RunningMetrics, State
 
 
 class DivergedError(Exception):
@@ -30,7 +35,7 @@ class Loop:
     """Advances a state to the last step, and logs, evaluates and saves on the way."""
 
     def __init__(
-        self, plan: Plan, state: State, advance: Callable, feed: Feed, recorder: Recorder
+        self, plan: Plan, state: State, advance: Callable, feed: Prefetcher, recorder: Recorder
     ) -> None:
         """`advance` is the plan's step, compiled."""
         self._plan, self._state, self._advance = plan, state, advance
@@ -90,7 +95,7 @@ class Loop:
             if stopping:
                 return
 
-    def _observe(self, step: int, tally: Tally) -> None:
+    def _observe(self, step: int, tally: RunningMetrics) -> None:
         """Waits for the call that ended at this step."""
         diverged = _diverged(tally)
         now = time.perf_counter()
@@ -141,16 +146,51 @@ class Loop:
         training = self._training_metrics(tally, self._step, self._seconds)
         self._recorder.finish(training, found, _diverged(tally) | lacks_a_score(found.scalars))
 
-    def _training_metrics(self, tally: Tally, steps: int, seconds: float) -> dict[str, Any]:
+    def _training_metrics(
+        self, tally: RunningMetrics, steps: int, seconds: float
+    ) -> dict[str, Any]:
         return {
             "train/loss": np.asarray(tally.loss_sum, np.float64) / np.asarray(tally.loss_count),
             "train/tokens_per_second": steps * self._task.tokens_per_step / seconds,
         }
 
 
-def _diverged(tally: Tally) -> np.ndarray:
+def _diverged(tally: RunningMetrics) -> np.ndarray:
     """Which replicas have diverged, as long as one is left."""
     diverged_at = np.asarray(tally.diverged_at)
     if diverged_at.all():
         raise DivergedError(int(diverged_at.max()))
     return diverged_at > 0
+
+
+_polls = itertools.count()
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells whether to stop. All hosts get the same answers from it.
+
+    A second Ctrl-C raises `KeyboardInterrupt`. A second SIGTERM does not: schedulers repeat it.
+    """
+    received: list[int] = []
+    several_hosts = jax.process_count() > 1
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        if several_hosts:
+            signal.raise_signal(signal.SIGTERM)
+
+    def requested() -> bool:
+        if several_hosts:
+            return multihost_utils.reached_preemption_sync_point(next(_polls))
+        return bool(received)
+
+    # With several hosts JAX owns SIGTERM, and agrees with the others on the step to stop at.
+    numbers = [signal.SIGINT] if several_hosts else [signal.SIGINT, signal.SIGTERM]
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, note))
+        yield requested

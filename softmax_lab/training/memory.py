@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 
 from softmax_lab.errors import InputError
+from softmax_lab.tasks.config import columns
 from softmax_lab.tasks.settings import Settings
-from softmax_lab.training.columns import columns
-from softmax_lab.training.devices import Layout
+from softmax_lab.training.devices import MeshShape
 
 LARGEST_DEVICE = 2**42
 """The bytes that a device is taken to have where it is not known, as on a cluster's login node."""
@@ -22,7 +22,7 @@ _NEVER_FUSED = ("dot_general", "conv_general_dilated", "scan", "sort")
 """The operations whose results a compiler must hold in memory."""
 
 
-class Room(NamedTuple):
+class DeviceMemory(NamedTuple):
     """The devices that a run will find.
 
     Attributes:
@@ -36,13 +36,13 @@ class Room(NamedTuple):
     is_host: bool = False
 
     @classmethod
-    def here(cls) -> "Room":
+    def here(cls) -> "DeviceMemory":
         """This process's devices."""
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
         return cls.of(jax.device_count(), limit)
 
     @classmethod
-    def of(cls, devices: int, limit: int) -> "Room":
+    def of(cls, devices: int, limit: int) -> "DeviceMemory":
         """Devices of this host, with the limit that JAX reports for them, which for a CPU is 0."""
         return cls(devices, limit) if limit else cls(devices, _host_memory(), is_host=True)
 
@@ -59,7 +59,7 @@ def size_in_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def require_room_for_state(state: Any, layout: Layout, room: Room) -> None:
+def require_room_for_state(state: Any, layout: MeshShape, room: DeviceMemory) -> None:
     """Refuses weights and optimiser state whose shapes alone outgrow a device."""
     parts = {"": 1, "data": layout.data, "vocab": layout.vocab}
     sizes = jax.tree.map(
@@ -68,7 +68,7 @@ def require_room_for_state(state: Any, layout: Layout, room: Room) -> None:
     room.require(sum(jax.tree.leaves(sizes)), layout.data * layout.vocab, "its state")
 
 
-def require_room_for_step(step: jax.stages.Traced, devices: int, room: Room) -> None:
+def require_room_for_step(step: jax.stages.Traced, devices: int, room: DeviceMemory) -> None:
     """Refuses a step, to be split over so many devices, whose temporaries outgrow them.
 
     An accelerator reports running out of memory, but on a CPU the kernel ends the process without

@@ -12,13 +12,12 @@ from softmax_lab import tasks
 from softmax_lab.errors import require
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import History, Task
-from softmax_lab.training import continuation, feed, memory, saved_run
+from softmax_lab.training import feed, memory, resuming, trained
 from softmax_lab.training.checkpoints import Checkpoint, newest_checkpoint
-from softmax_lab.training.devices import Layout, Placement, choose_layout, choose_placement
-from softmax_lab.training.optimizers import OPTIMIZERS
+from softmax_lab.training.devices import DeviceMesh, MeshShape, choose_layout, choose_placement
+from softmax_lab.training.optimizers import OPTIMIZERS, SCHEDULES
 from softmax_lab.training.run_folder import RunFolder
-from softmax_lab.training.schedules import SCHEDULES
-from softmax_lab.training.step import Inputs, State, Trainer
+from softmax_lab.training.step import State, StepInputs, Trainer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Plan:
     given: Settings
     variants: dict[str, str]
     trainer: Trainer
-    placement: Placement
+    placement: DeviceMesh
     earlier: dict[str, Any] | None
     checkpoint: Checkpoint | None
     shapes: State
@@ -54,7 +53,9 @@ class Plan:
         return jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
 
 
-def make_plan(given: Settings, folder: RunFolder, elsewhere: memory.Room | None = None) -> Plan:
+def make_plan(
+    given: Settings, folder: RunFolder, elsewhere: memory.DeviceMemory | None = None
+) -> Plan:
     """Builds the task and traces its step, which finds every mistake in a config.
 
     Args:
@@ -63,26 +64,26 @@ def make_plan(given: Settings, folder: RunFolder, elsewhere: memory.Room | None 
         elsewhere: The devices of another process that will do the training. The plan is then only
             a check, and is traced for one device of this process.
     """
-    given = continuation.with_earlier_defaults(given, folder)
-    earlier = continuation.earlier_run(given, folder)
-    settings = continuation.continued_settings(given, folder, earlier) if earlier else given
+    given = resuming.with_earlier_defaults(given, folder)
+    earlier = resuming.earlier_run(given, folder)
+    settings = resuming.continued_settings(given, folder, earlier) if earlier else given
     variants = {
         "optimizer": OPTIMIZERS.fill(settings.optimizer),
         "schedule": SCHEDULES.fill(settings.schedule),
     }
     checkpoint = newest_checkpoint(folder.path) if earlier else None
     if earlier:
-        continuation.require_nothing_lost(given, folder, earlier, checkpoint)
+        resuming.require_nothing_lost(given, folder, earlier, checkpoint)
     task = build_task(settings, folder, earlier, checkpoint)
 
     trainer = Trainer(task, settings, earlier["horizon"] if earlier else settings.steps)
-    layout: Layout
+    layout: MeshShape
     if elsewhere:
         layout = choose_layout(settings, task, elsewhere.devices)
-        placement = Placement(task, 1, 1, jax.devices())
+        placement = DeviceMesh(task, 1, 1, jax.devices())
     else:
         layout = placement = choose_placement(settings, task)
-    room = elsewhere or memory.Room.here()
+    room = elsewhere or memory.DeviceMemory.here()
     with placement.active():
         shapes = _state_shapes(trainer, placement)
         memory.require_room_for_state(shapes, layout, room)
@@ -99,27 +100,27 @@ def build_task(
     checkpoint: Checkpoint | None,
 ) -> Task:
     """The task of a new run, or of a stored one, whose data must then be what it was."""
-    resumed = saved_run.load_run(folder, earlier, checkpoint) if earlier and checkpoint else None
-    task = tasks.build(settings, History(resumed, functools.cache(saved_run.open_run)))
-    require(not (task.read and task.replicas), "A task with replicas cannot have a `read`.")
+    resumed = trained.load_run(folder, earlier, checkpoint) if earlier and checkpoint else None
+    history = History(resumed, functools.cache(trained.open_run))
     if earlier:
-        continuation.require_same_data(task, settings, folder, earlier)
-    else:
-        left_by_a_failed_launch = (folder.summary() or {}).get("assets", ())
-        folder.require_free(f"{n}.json" for n in task.assets if n not in left_by_a_failed_launch)
+        return resuming.rebuilt_task(settings, history, folder, earlier)
+    task = tasks.build(settings, history)
+    require(not (task.read and task.replicas), "A task with replicas cannot have a `read`.")
+    left_by_a_failed_launch = (folder.summary() or {}).get("assets", ())
+    folder.require_free(f"{n}.json" for n in task.assets if n not in left_by_a_failed_launch)
     return task
 
 
 def lower_step(settings: Settings, devices: Sequence[Any]) -> jax.stages.Lowered:
     """A new run's whole training step for these devices, which may be mere descriptions."""
-    task = tasks.build(settings, History(None, saved_run.open_run))
+    task = tasks.build(settings, History(None, trained.open_run))
     trainer = Trainer(task, settings, settings.steps)
     placement = choose_placement(settings, task, devices)
     with placement.active():
         return _trace(trainer, placement, _state_shapes(trainer, placement)).lower()
 
 
-def _state_shapes(trainer: Trainer, placement: Placement) -> State:
+def _state_shapes(trainer: Trainer, placement: DeviceMesh) -> State:
     def placed(leaf: Any, sharding: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
@@ -128,14 +129,16 @@ def _state_shapes(trainer: Trainer, placement: Placement) -> State:
     return jax.tree.map(placed, shapes, placement.state_shardings(shapes))
 
 
-def _trace(trainer: Trainer, placement: Placement, shapes: State) -> jax.stages.Traced:
+def _trace(trainer: Trainer, placement: DeviceMesh, shapes: State) -> jax.stages.Traced:
     shardings, whole = jax.tree.map(lambda leaf: leaf.sharding, shapes), placement.sharding()
-    of_inputs = dict.fromkeys(Inputs._fields, whole) | {"block": placement.sharding(None, "data")}
+    of_inputs = dict.fromkeys(StepInputs._fields, whole) | {
+        "block": placement.sharding(None, "data")
+    }
     # On a GPU, XLA would search for minutes for ways to tile the tiny norms of replicas.
     for_replicas = {"xla_disable_hlo_passes": "triton-softmax-rewriter"}
     advance = jax.jit(
         trainer.advance,
-        in_shardings=(shardings, Inputs._make(of_inputs.values()), whole, whole),
+        in_shardings=(shardings, StepInputs._make(of_inputs.values()), whole, whole),
         out_shardings=(shardings, shardings.tally),
         donate_argnums=0,
         compiler_options=for_replicas if trainer.task.replicas else None,

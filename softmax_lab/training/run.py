@@ -12,17 +12,16 @@ from jax.experimental import multihost_utils
 from softmax_lab.errors import require
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import flatten, read_settings
-from softmax_lab.training import continuation, fingerprints
+from softmax_lab.terminal import describe_splits, say
+from softmax_lab.training import resuming
 from softmax_lab.training.devices import is_writer
-from softmax_lab.training.feed import Feed
-from softmax_lab.training.loop import Loop
+from softmax_lab.training.feed import Prefetcher
+from softmax_lab.training.loop import Loop, stop_requests
 from softmax_lab.training.memory import explaining_memory
 from softmax_lab.training.plan import Plan, make_plan
 from softmax_lab.training.recorder import Recorder
 from softmax_lab.training.run_folder import RunFolder, locked
-from softmax_lab.training.signals import stop_requests
-from softmax_lab.training.step import Inputs, State
-from softmax_lab.training.terminal import describe_splits, say
+from softmax_lab.training.step import State, StepInputs
 
 
 def train(config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:
@@ -49,10 +48,10 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:
 
         plan = make_plan(settings, folder)
         runs = paths.earlier_runs(flatten(dataclasses.asdict(plan.trainer.settings)))
-        if plan.earlier and (change := fingerprints.changed_run(folder, runs)):
+        if plan.earlier and (change := resuming.changed_run(folder, runs)):
             _tell(f"Warning: {change}")
         # A finished run whose last checkpoint is damaged takes its last steps again.
-        is_done = continuation.has_finished(settings, plan.earlier)
+        is_done = resuming.has_finished(settings, plan.earlier)
         if plan.earlier and is_done and plan.start in (0, settings.steps):
             _tell(f"The run in {folder.path} has already finished.")
             return plan.earlier
@@ -66,7 +65,7 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _launch(plan: Plan, claim_folder: Callable[[], None]) -> dict[str, Any]:
     placement = plan.placement
-    with Feed(plan.trainer, placement.sharding(), placement.sharding(None, "data")) as feed:
+    with Prefetcher(plan.trainer, placement.sharding(), placement.sharding(None, "data")) as feed:
         state = jax.block_until_ready(_first_state(plan, feed.constant))
         advance = plan.step.lower().compile()
         multihost_utils.sync_global_devices("every host has read the run folder")
@@ -80,7 +79,7 @@ def _launch(plan: Plan, claim_folder: Callable[[], None]) -> dict[str, Any]:
     return recorder.summary
 
 
-def _first_state(plan: Plan, inputs: Inputs) -> State:
+def _first_state(plan: Plan, inputs: StepInputs) -> State:
     if plan.checkpoint:
         return plan.checkpoint.restore(plan.shapes)
     init = jax.jit(plan.trainer.init, out_shardings=plan.shardings)

@@ -1,20 +1,23 @@
-"""The JSON files of a run folder. Each is replaced whole, so a kill never leaves half of one."""
+"""A run folder's JSON files and metrics. A kill never leaves half of a file."""
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from softmax_lab import migrations
 from softmax_lab.errors import InputError, local_path, require
+from softmax_lab.tasks import paths
+from softmax_lab.tasks.config import flatten
+from softmax_lab.tasks.settings import CHANGEABLE
 
 FORMAT_VERSION = 1
 SCORES = ("valid/", "test/")
@@ -62,7 +65,25 @@ class RunFolder:
             f"{FORMAT_VERSION}. Upgrade softmax_lab.",
         )
         require(summary.keys() >= {"status", "step", "metrics", "variants"}, foreign)
-        return migrations.summary(summary)
+        return migrations.summary(summary, lambda: self.read("config"))
+
+    def trained_config(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        """The flat config that the run was trained with, even if `config.json` has been edited."""
+        return migrations.config(flatten(summary["config"]), summary)
+
+    def edit_of_config(self, trained: Mapping[str, Any]) -> str | None:
+        """Says how a run's `config.json` misstates it, if it does."""
+        written = flatten(self.read("config"))
+        for key, value in trained.items():
+            if (
+                key not in (*CHANGEABLE, paths.DATA, *paths.HELD_OUT)
+                and written.get(key, value) != value
+            ):
+                return (
+                    f"{self.path / 'config.json'} says {key}={written[key]}, but the run was "
+                    f"trained with {value}. The edit is ignored."
+                )
+        return None
 
     def read(self, name: str) -> Any:
         """The document `NAME.json`."""
@@ -79,20 +100,15 @@ class RunFolder:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Creates a folder and keeps other processes out of it.
-
-    The lock's file stays. Removing it would let two processes lock two files of one name, and NFS
-    keeps a file that is removed while it is open.
-    """
+    """Creates a folder and keeps other processes out of it."""
     require(not folder.is_file(), f"The workdir {folder} is a file. Name a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another process is using {folder}. Wait for it, or choose another workdir."
-            ) from None
+    try:
+        held = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is using {folder}. Wait for it, or choose another workdir."
+        ) from None
+    with held:
         yield
 
 
@@ -127,3 +143,48 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
     return to_plain(np.asarray(value).tolist())
+
+
+Row = dict[str, Any]
+
+
+def split_replicas(values: Mapping[str, Any], diverged: Any) -> tuple[Row, Row]:
+    """Each metric's mean over the replicas that have not diverged, and its value for each one."""
+    means, replicas, alive = {}, {}, ~np.asarray(diverged, bool)
+    for name, value in values.items():
+        value = np.asarray(value)
+        if value.ndim == 0:
+            means[name] = value.item()
+        else:
+            means[name] = value[alive].mean(dtype=np.float64).item() if alive.any() else np.nan
+            replicas[name] = np.where(alive, value, np.nan).tolist()
+    return means, replicas
+
+
+def lacks_a_score(values: Mapping[str, Any]) -> np.ndarray:
+    """Whether a validation or test score is NaN: one answer, or one for each replica."""
+    lacking = [np.isnan(value) for name, value in values.items() if name.startswith(SCORES)]
+    return np.any(np.broadcast_arrays(False, *lacking), axis=0)
+
+
+def append_row(file: Path, row: Row) -> None:
+    """Adds a line."""
+    with file.open("a", encoding="utf-8") as stream:
+        stream.write(to_json(row) + "\n")
+
+
+def read_rows(file: Path) -> list[Row]:
+    """The rows of a file, less any line that a crash has torn."""
+    rows = []
+    for line in file.read_bytes().splitlines() if file.exists() else ():
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
+
+
+def keep_rows(file: Path, wanted: Callable[[Row], bool]) -> list[Row]:
+    """Drops the other rows from a file, and returns these."""
+    rows = list(filter(wanted, read_rows(file)))
+    if file.exists():
+        replace_file(file, "".join(to_json(row) + "\n" for row in rows))
+    return rows

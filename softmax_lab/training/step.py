@@ -21,13 +21,12 @@ from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import Params, Task
 from softmax_lab.training.devices import split_batch
 from softmax_lab.training.microbatches import accumulated
-from softmax_lab.training.optimizers import OPTIMIZERS
-from softmax_lab.training.schedules import SCHEDULES
+from softmax_lab.training.optimizers import OPTIMIZERS, SCHEDULES
 
 Step = Int[Array, ""]
 
 
-class Tally(NamedTuple):
+class RunningMetrics(NamedTuple):
     """The running metrics. They stay on the device between logs, so that no step waits for them.
 
     Attributes:
@@ -40,14 +39,18 @@ class Tally(NamedTuple):
     loss_count: Int[Array, "*replicas"]
     diverged_at: Int[Array, "*replicas"]
 
-    def with_loss(self, loss: Float[Array, ""], step: Step, log_every: ArrayLike) -> "Tally":
+    def with_loss(
+        self, loss: Float[Array, ""], step: Step, log_every: ArrayLike
+    ) -> "RunningMetrics":
         """Counts the loss of a step, which is numbered from 0."""
         restart = step % log_every == 0
         loss_sum = jnp.where(restart, 0, self.loss_sum) + loss.astype(jnp.float32)
         loss_count = jnp.where(restart, 0, self.loss_count) + 1
-        return Tally(loss_sum, loss_count, self.diverged_at).checked(jnp.isfinite(loss), step + 1)
+        return RunningMetrics(loss_sum, loss_count, self.diverged_at).checked(
+            jnp.isfinite(loss), step + 1
+        )
 
-    def checked(self, finite: Bool[Array, "*replicas"], steps_taken: Step) -> "Tally":
+    def checked(self, finite: Bool[Array, "*replicas"], steps_taken: Step) -> "RunningMetrics":
         """Marks the replicas that are not `finite` as diverged, unless they were already."""
         newly_diverged = (self.diverged_at == 0) & ~finite
         return self._replace(diverged_at=jnp.where(newly_diverged, steps_taken, self.diverged_at))
@@ -66,10 +69,10 @@ class State(NamedTuple):
     params: Params
     optimizer: optax.OptState
     carry: Any
-    tally: Tally
+    tally: RunningMetrics
 
 
-class Inputs(NamedTuple):
+class StepInputs(NamedTuple):
     """What a step only reads. Being arguments, these can change without a new compilation.
 
     Attributes:
@@ -93,23 +96,23 @@ class Trainer:
     settings: Settings
     horizon: int
 
-    def inputs(self) -> Inputs:
+    def inputs(self) -> StepInputs:
         """The task's constants, and the settings that are arguments of the compiled step."""
-        return Inputs(
+        return StepInputs(
             constants=self.task.constants,
             seed=np.int32(self.settings.seed),
             learning_rate=np.float32(self.settings.learning_rate),
             log_every=np.int32(min(self.settings.log_every, 2**31 - 1)),
         )
 
-    def init(self, inputs: Inputs, initial_params: Params | None) -> State:
+    def init(self, inputs: StepInputs, initial_params: Params | None) -> State:
         """The state before the first step, with fresh parameters unless some are given."""
 
         def init_replica(key: PRNGKeyArray, params: Params | None) -> State:
             params = self.task.init(jax.random.fold_in(key, 0)) if params is None else params
             optimizer = OPTIMIZERS.bind(self.settings.optimizer)(inputs.learning_rate)
             carry = self.task.carry() if callable(self.task.carry) else self.task.carry
-            tally = Tally(jnp.float32(0), jnp.int32(0), jnp.int32(0))
+            tally = RunningMetrics(jnp.float32(0), jnp.int32(0), jnp.int32(0))
             return State(params, optimizer.init(self._trainable(params)), carry, tally)
 
         state = self._map_replicas(init_replica, inputs.seed, initial_params)
@@ -117,7 +120,9 @@ class Trainer:
         # strong one, for which the step would be compiled again.
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
 
-    def advance(self, state: State, inputs: Inputs, start: Step, stop: Step) -> tuple[State, Tally]:
+    def advance(
+        self, state: State, inputs: StepInputs, start: Step, stop: Step
+    ) -> tuple[State, RunningMetrics]:
         """Takes the steps from `start` to before `stop`, at most `task.steps_per_call` of them.
 
         The tally is returned a second time because the state is donated to the next call, and the
@@ -141,7 +146,7 @@ class Trainer:
         state = self._map_replicas(advance_replica, inputs.seed, state)
         return state, state.tally
 
-    def check_params(self, state: State, steps_taken: Step) -> Tally:
+    def check_params(self, state: State, steps_taken: Step) -> RunningMetrics:
         """The tally, in which a replica whose parameters are not all finite has diverged."""
         replica_axes = state.tally.diverged_at.ndim
         finite = [
@@ -150,13 +155,13 @@ class Trainer:
         ]
         return state.tally.checked(jnp.stack(finite).all(0), steps_taken)
 
-    def draw_block(self, inputs: Inputs, steps: Int[ArrayLike, " steps"]) -> Any:
+    def draw_block(self, inputs: StepInputs, steps: Int[ArrayLike, " steps"]) -> Any:
         """What `task.batch` draws at each of these steps, for `task.read` to turn into batches."""
         key = _replica_key(inputs.seed, 0)
         return jax.vmap(lambda step: self.task.batch((), _step_keys(key, step)[0], step))(steps)
 
     def _batch_and_loss_key(
-        self, key: PRNGKeyArray, inputs: Inputs, step: Step
+        self, key: PRNGKeyArray, inputs: StepInputs, step: Step
     ) -> tuple[Any, PRNGKeyArray]:
         batch_key, loss_key = _step_keys(key, step)
         if self.task.read:
@@ -164,7 +169,7 @@ class Trainer:
         return self.task.batch(inputs.constants, batch_key, step), loss_key
 
     def _train_step(
-        self, state: State, inputs: Inputs, step: Step, batch: Any, loss_key: PRNGKeyArray
+        self, state: State, inputs: StepInputs, step: Step, batch: Any, loss_key: PRNGKeyArray
     ) -> State:
         """One update: the batch's gradient, clipped, goes to the optimiser at the step's rate."""
         task, settings, trainable = self.task, self.settings, self._trainable(state.params)

@@ -166,7 +166,7 @@ def test_preparing_and_loading_hold_neither_a_long_line_nor_its_tokens(tmp_path,
     (tmp_path / "a.txt").write_text("a b c " * 30_000)
     for _ in ("prepared", "cached"):
         tracemalloc.start()
-        reader = documents.Reader(layout.Layout([[tmp_path / "a.txt"], [], []]), DataSettings())
+        reader = documents.Reader(layout.SplitFiles([[tmp_path / "a.txt"], [], []]), DataSettings())
         loaded = cache.prepared(reader, "whitespace")
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

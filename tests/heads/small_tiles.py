@@ -7,7 +7,8 @@ import pytest
 
 from softmax_lab.heads import tree
 from softmax_lab.heads.fused import sizes, tile
-from softmax_lab.heads.kernels import blocks, class_search, streaming, tiling, tree_search
+from softmax_lab.heads.kernels import blocks, streaming, tiling
+from softmax_lab.heads.prediction import class_search, tree_search
 
 # Every loop takes several turns, both sizes of tile occur, and scores are both kept and recomputed.
 CPU = tiling.Limits(

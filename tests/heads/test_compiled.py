@@ -1,7 +1,6 @@
 """What the compiler makes of the heads. Nothing large is run, and nothing is timed."""
 
 import functools
-import pickle
 import subprocess
 import sys
 
@@ -136,22 +135,6 @@ def test_a_step_lowers_for_gpus_and_tpus_with_no_table_baked_in(name):
     step, head, *rest = step_arguments(name, size, 8200, 64)
     exported = jax.export.export(step, platforms=["cuda", "tpu"])(head, *rest)
     assert len(exported.mlir_module_serialized) < 400_000
-
-
-def test_what_was_released_as_a_jitted_function_still_compiles_ahead_of_time():
-    head, params = abstract("full", 4, 3)
-    hidden, targets = batch(2, 3)
-    for method in (head.loss, head.log_prob, head.value_and_sparse_grad):
-        assert "dot_general" in method.lower(head, params, hidden, targets).as_text()
-    assert head.log_softmax.eval_shape(head, params, hidden).shape == (2, 4)
-
-    table = np.zeros((4, 3), np.float32)
-    program = heads.linear_cross_entropy.lower(hidden, table, targets, reduction="sum").compile()
-    loss = program(np.ones((2, 3), np.float32), table, np.int32([1, 2]))
-    assert loss == pytest.approx(2 * np.log(4))
-    gradient = jax.jit(jax.grad(heads.linear_cross_entropy))
-    assert gradient.eval_shape(hidden, table, targets).shape == hidden.shape
-    assert pickle.loads(pickle.dumps(heads.linear_cross_entropy)) is heads.linear_cross_entropy
 
 
 def test_importing_the_heads_loads_no_heavy_library():

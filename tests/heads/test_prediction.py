@@ -11,8 +11,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import special, stats
 
 from softmax_lab import heads
-from softmax_lab.heads import prediction
-from softmax_lab.heads.kernels import class_search, tree_search
+from softmax_lab.heads.prediction import class_search, methods, tree_search
 from tests.heads import cases
 from tests.heads.cases import KEY, SIZE, TOKENS, assert_close, case_of
 from tests.heads.small_tiles import small_tiles  # noqa: F401
@@ -194,7 +193,7 @@ def test_temperatures_that_are_sampled_in_one_way_share_a_program(name, programs
         traces.append(head)
         return jnp.zeros(len(hidden), int)
 
-    monkeypatch.setattr(prediction, "sample", traced)
+    monkeypatch.setattr(methods, "sample", traced)
     head, _, params, hidden, *_ = case_of(name)
     for temperature in (0, 0.5, 1, 2):
         head.sample(params, hidden[:13], KEY, temperature)  # No other test samples 13 rows.

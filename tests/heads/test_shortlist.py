@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from softmax_lab import heads
-from softmax_lab.heads.kernels import sign_codes
+from softmax_lab.heads.prediction import sign_codes
 from tests.heads.cases import assert_close
 
 WORDS, DIM, FEW = 3000, 80, {"rank": 4, "candidates": 60}

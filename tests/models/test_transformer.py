@@ -10,7 +10,8 @@ from softmax_lab.attention.positions import POSITIONS
 from softmax_lab.errors import InputError
 from softmax_lab.models import BODIES, encoder_decoder
 from softmax_lab.models.architecture import Architecture
-from softmax_lab.models.transformer import Transformer, empty_cache
+from softmax_lab.models.cache import empty_cache
+from softmax_lab.models.transformer import Transformer
 from tests.models import oracles
 from tests.models.oracles import random_variables
 
@@ -123,7 +124,7 @@ def test_alibi_follows_the_caller_s_ids_and_not_the_padding_between_them():
 def test_a_translation_decodes_as_it_trains_under_the_newer_options():
     options = {"kv_heads": 2, "qk_norm": True, "biases": "none", "positions": "alibi", "window": 3}
     model = encoder_decoder.transformer(width=8, layers=1, dropout=0.0, **options)
-    source = encoder_decoder.Layout(1 * REAL[[1, 1]], np.tile(np.arange(7), (2, 1)))
+    source = encoder_decoder.Packing(1 * REAL[[1, 1]], np.tile(np.arange(7), (2, 1)))
     target = source._replace(segments=np.ones((2, 7), int))
     apply = functools.partial(model.apply, random_variables(model, X, source, X, target))
 

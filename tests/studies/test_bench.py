@@ -11,7 +11,7 @@ from softmax_lab import heads
 from softmax_lab.cli import main
 from softmax_lab.heads.vocabulary.cutoffs import CostModel
 from softmax_lab.studies import bench, cost_fit, figures, head_timing
-from softmax_lab.training.memory import Room
+from softmax_lab.training.memory import DeviceMemory
 
 
 def test_bench_prints_each_head_and_cutoffs_that_can_be_pasted(tmp_path, capsys, monkeypatch):
@@ -52,7 +52,7 @@ def test_a_file_that_is_not_counts_is_refused(tmp_path, content):
 def test_bench_refuses_what_it_cannot_time_before_it_times_anything(
     tmp_path, capsys, monkeypatch, flags, message
 ):
-    monkeypatch.setattr(Room, "here", lambda: Room(1, 10**8))
+    monkeypatch.setattr(DeviceMemory, "here", lambda: DeviceMemory(1, 10**8))
     monkeypatch.chdir(tmp_path)
     Path("counts.txt").write_text("1\n" * 1000)
     common = ["--config=lm_quickstart", "--counts=counts.txt", "--head=full"]

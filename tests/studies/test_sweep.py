@@ -10,7 +10,7 @@ from softmax_lab.cli.main import execute, parse
 from softmax_lab.heads.registry import HEADS
 from softmax_lab.studies import local_runner
 from softmax_lab.studies.local_runner import Machine, run_points
-from softmax_lab.training.memory import Room
+from softmax_lab.training.memory import DeviceMemory
 from softmax_lab.training.run_folder import locked
 from tests import toy_task
 from tests.registries import restore_afterwards
@@ -82,7 +82,7 @@ def test_a_failed_point_does_not_stop_the_rest_and_a_rerun_does_only_what_is_lef
 def test_a_new_process_reports_its_devices():
     machine = PROBE()
     assert (machine.platform, machine.devices) == (jax.default_backend(), jax.device_count())
-    assert machine.room(1) == Room.here()
+    assert machine.room(1) == DeviceMemory.here()
 
 
 def test_a_point_whose_data_or_code_has_changed_is_not_skipped(

@@ -189,7 +189,6 @@ def test_a_user_s_translation_model_is_trained_and_translates(capsys):
 @pytest.mark.parametrize(
     ("register", "arguments", "message"),
     [
-        (softmax_lab.register_model, ("lstm", Mean), "already registered"),
         (softmax_lab.register_model, ("mean", 3), "must be a function"),
         (softmax_lab.register_task, ("scratchpad", softmax_lab.Settings, lambda: 0), "already"),
         (softmax_lab.register_task, ("a", dict, print), "subclass of softmax_lab.Settings"),

@@ -6,7 +6,7 @@ import pytest
 
 FAULTS = """
 import resource, sys, threading
-from softmax_lab.training.allocator import keep_freed_memory
+from softmax_lab.cli.process import keep_freed_memory
 if sys.argv[1] == "keep":
     keep_freed_memory()
 def step():

@@ -10,7 +10,7 @@ from softmax_lab.data.corpus import Corpus
 from softmax_lab.data.tokenizers import WordTokenizer
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.training import feed
-from softmax_lab.training.feed import Feed
+from softmax_lab.training.feed import Prefetcher
 from softmax_lab.training.memory import size_in_bytes
 from softmax_lab.training.plan import make_plan
 from softmax_lab.training.run_folder import RunFolder
@@ -33,7 +33,7 @@ def language_plan(folder, monkeypatch, tokens, model):
 
 def batches(plan, steps):
     placement = plan.placement
-    with Feed(plan.trainer, placement.sharding(), placement.sharding(None, "data")) as own:
+    with Prefetcher(plan.trainer, placement.sharding(), placement.sharding(None, "data")) as own:
         blocks = [own.at(step).block for step in steps]
     assert all(block.sharding.shard_shape(block.shape)[1] == 1 for block in blocks)
     return [np.asarray(block)[step % len(block)] for block, step in zip(blocks, steps, strict=True)]
@@ -100,6 +100,6 @@ def test_the_next_block_is_read_before_it_is_asked_for(tmp_path):
         return read(drawn)
 
     object.__setattr__(task, "read", spy)
-    with Feed(plan.trainer, plan.placement.sharding(), plan.placement.sharding()) as own:
+    with Prefetcher(plan.trainer, plan.placement.sharding(), plan.placement.sharding()) as own:
         own.at(0)
         assert was_read.wait(60)

@@ -14,9 +14,8 @@ import pytest
 import softmax_lab
 from softmax_lab.studies.report import write_report
 from softmax_lab.tasks.language_model import LanguageModel
-from softmax_lab.training.evaluation import evaluate
-from softmax_lab.training.metrics import read_rows
-from softmax_lab.training.saved_run import open_run
+from softmax_lab.training.run_folder import read_rows
+from softmax_lab.training.trained import evaluate, open_run
 from tests.toy_task import edit
 
 
@@ -26,7 +25,9 @@ def run(tmp_path):
 
 
 def test_a_format_1_run_is_evaluated_resumed_and_reported(run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # Its corpus is found, though it was begun in another directory.
+    with pytest.raises(ValueError, match="Give its present path"):
+        evaluate(run)
+    monkeypatch.chdir(run.parent)  # It stores only the path that it was given.
     stored, rows = json.loads((run / "summary.json").read_text()), read_rows(run / "metrics.jsonl")
     perplexity = stored["metrics"]["test/perplexity"]
     assert stored["format_version"] == 1
@@ -45,17 +46,13 @@ def test_a_format_1_run_is_evaluated_resumed_and_reported(run, tmp_path, monkeyp
     assert read_rows(run / "metrics.jsonl")[: len(rows)] == rows
 
 
-@pytest.mark.parametrize(
-    "change", [{"learning_rate": 0.5}, {"seed": 1}, {"model": "lstm(width=16, layers=1)"}]
-)
-def test_an_edit_of_a_format_1_runs_config_is_noticed(run, change, capsys):
-    trained = open_run(run).settings
-    assert not capsys.readouterr().err
-    edit(run / "config.json", steps=70, **change)
-    with pytest.raises(ValueError, match=f"different config .{next(iter(change))} was"):
-        softmax_lab.train(softmax_lab.load_config(run / "config.json"), run)
-    assert open_run(run).settings == trained
-    assert "The edit is ignored" in capsys.readouterr().err
+def test_a_run_whose_tokens_cannot_be_reproduced_is_used_but_not_resumed(run, monkeypatch):
+    monkeypatch.chdir(run.parent)
+    edit(run / "summary.json", data_checksum="That of another reader")
+    assert softmax_lab.load_model(run).generate("one two", 2, temperature=0) == " three four"
+    assert LanguageModel.from_run(open_run(run)).evaluate_text("corpus.txt")["text/perplexity"] < 9
+    with pytest.raises(ValueError, match="init_from"):
+        softmax_lab.train(softmax_lab.load_config(run / "config.json", {"steps": 70}), run)
 
 
 def test_a_run_on_a_table_keeps_the_rows_that_it_held_out(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from softmax_lab.errors import InputError
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.training import memory
 from softmax_lab.training.loop import Loop
-from softmax_lab.training.memory import Room
+from softmax_lab.training.memory import DeviceMemory
 from softmax_lab.training.plan import make_plan
 from softmax_lab.training.run_folder import RunFolder
 from tests import toy_task
@@ -48,12 +48,12 @@ def test_sharded_tables_and_replicas_count_for_their_share_of_a_device(tmp_path)
         config = toy_task.config(data__rows=10**6, optimizer="sgd", devices=0, **overrides)
         return make_plan(read_settings(config), RunFolder(tmp_path), room)
 
-    plan(Room(4, 7_000_000), table_shards=2)
-    plan(Room(4, 13_000_000), replicas=4)
+    plan(DeviceMemory(4, 7_000_000), table_shards=2)
+    plan(DeviceMemory(4, 13_000_000), replicas=4)
     for room, overrides in [
-        (Room(4, 7_000_000), {}),
-        (Room(2, 13_000_000), {"replicas": 4}),
-        (Room(4, 13_000_000, is_host=True), {"table_shards": 2}),
+        (DeviceMemory(4, 7_000_000), {}),
+        (DeviceMemory(2, 13_000_000), {"replicas": 4}),
+        (DeviceMemory(4, 13_000_000, is_host=True), {"table_shards": 2}),
     ]:
         with pytest.raises(MemoryError, match="its state"):
             plan(room, **overrides)
@@ -65,9 +65,9 @@ def test_on_a_cpu_the_compiler_decides_a_step_whose_arrays_fit_only_one_by_one()
         return jnp.sort(a * b.T + c)[0]
 
     traced = jax.jit(step).trace(jax.ShapeDtypeStruct((1000, 1), jnp.float32))
-    memory.require_room_for_step(traced, 1, Room(1, 25_000_000, is_host=True))
+    memory.require_room_for_step(traced, 1, DeviceMemory(1, 25_000_000, is_host=True))
     with pytest.raises(MemoryError, match=r"^its step"):
-        memory.require_room_for_step(traced, 1, Room(1, 6_000_000, is_host=True))
+        memory.require_room_for_step(traced, 1, DeviceMemory(1, 6_000_000, is_host=True))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "limit").write_text("1000\n")
     (tmp_path / "none").write_text("max\n")
     monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / n for n in ("none", "limit", "x")])
-    assert Room.of(1, 0) == Room(1, 1000, is_host=True)
+    assert DeviceMemory.of(1, 0) == DeviceMemory(1, 1000, is_host=True)
 
 
 def test_running_out_of_memory_in_a_step_names_the_keys(tmp_path, monkeypatch):

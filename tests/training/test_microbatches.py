@@ -6,7 +6,7 @@ import pytest
 import softmax_lab
 from softmax_lab import optim
 from softmax_lab.tasks.config import read_settings
-from softmax_lab.training.feed import Feed
+from softmax_lab.training.feed import Prefetcher
 from softmax_lab.training.microbatches import accumulated
 from softmax_lab.training.plan import make_plan
 from softmax_lab.training.run_folder import RunFolder
@@ -68,7 +68,7 @@ def test_microbatches_on_a_mesh_train_an_lstm_with_lazy_tables_as_whole_batches_
     def state_after_three_steps(**overrides):
         own = plan(tmp_path, model="lstm(width=4, layers=1)", head="tree", **overrides)
         at = own.placement
-        with at.active(), Feed(own.trainer, at.sharding(), at.sharding(None, "data")) as feed:
+        with at.active(), Prefetcher(own.trainer, at.sharding(), at.sharding(None, "data")) as feed:
             state = jax.jit(own.trainer.init, out_shardings=own.shardings)(feed.constant, None)
             advance = own.step.lower().compile()
             for step in np.arange(3, dtype=np.int32):

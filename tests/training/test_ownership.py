@@ -9,7 +9,7 @@ import pytest
 
 from softmax_lab.errors import InputError
 from softmax_lab.training import checkpoints, run
-from softmax_lab.training.evaluation import evaluate
+from softmax_lab.training.trained import evaluate
 from tests.toy_task import contents, edit, record, train
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from softmax_lab.errors import InputError
-from softmax_lab.training.evaluation import evaluate
-from softmax_lab.training.saved_run import open_run
+from softmax_lab.training.trained import evaluate, open_run
 from tests import toy_task
 from tests.toy_task import contents, edit, record, train
 

@@ -17,13 +17,13 @@
 from softmax_lab.heads.fused.classes import within_classes
 from softmax_lab.heads.fused.loss import TokenLoss, cross_entropy, statistics, total_loss
 from softmax_lab.heads.fused.softmax import Softmax
-from softmax_lab.heads.fused.sums import Statistics, Wanted
+from softmax_lab.heads.fused.sums import ExtraSums, Statistics
 
 __all__ = [
+    "ExtraSums",
     "Softmax",
     "Statistics",
     "TokenLoss",
-    "Wanted",
     "cross_entropy",
     "statistics",
     "total_loss",

@@ -21,7 +21,7 @@ from softmax_lab.heads.fused import sizes, skipping, tile
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.fused.sums import Sums
 from softmax_lab.heads.kernels import tiling
-from softmax_lab.heads.kernels.blocks import Layout
+from softmax_lab.heads.kernels.blocks import TableLayout
 from softmax_lab.heads.kernels.tiling import Limits
 
 _keeping_products = functools.partial(
@@ -115,7 +115,7 @@ def _product_jvp(limits: Limits, primals: Any, tangents: Any) -> tuple[Array, Ar
     moved = [pair for pair in pairs if all(isinstance(x, jax.Array) for x in pair)]
 
     def term(features: Array, table: Array) -> Array:
-        table = (table.T if rows.layout is Layout.DV else table).astype(features.dtype)
+        table = (table.T if rows.layout is TableLayout.DV else table).astype(features.dtype)
         return features @ table.T if limits.static_loops else table @ features.T
 
     def change(count: int) -> Any:

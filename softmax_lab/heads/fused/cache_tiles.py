@@ -16,12 +16,12 @@ from softmax_lab.heads.fused import gradients, sizes, skipping, tile, word_chunk
 from softmax_lab.heads.fused.gradients import Objective, Totals
 from softmax_lab.heads.fused.skipping import Items, Tiles
 from softmax_lab.heads.fused.softmax import Softmax
-from softmax_lab.heads.kernels.blocks import Block
+from softmax_lab.heads.kernels.blocks import LogitBlock
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.tiling import Limits
 
 
-def run(batch: Softmax, objective: Objective, limits: Limits) -> tuple[Totals, list[Block]]:
+def run(batch: Softmax, objective: Objective, limits: Limits) -> tuple[Totals, list[LogitBlock]]:
     """The loss, and each block's gradient."""
     totals, grads = objective.no_totals(), [gradients.zeros(block) for block in batch.blocks]
     for tiles in sizes.cpu_tiles(batch, limits):
@@ -33,7 +33,7 @@ def _in_tiles(
     batch: Softmax,
     objective: Objective,
     totals: Totals,
-    grads: list[Block],
+    grads: list[LogitBlock],
     tiles: Tiles,
     limits: Limits,
 ) -> Any:
@@ -87,7 +87,7 @@ def _in_tiles(
         blocks = [words._replace(transposed=words.block.table.T) for words in tile.all_words(batch)]
         return skipping.for_tiles(visit_whole, (totals, grads), tiles)
 
-    def empty_store(block: Block, size: int, length: int, is_stored: bool) -> Any:
+    def empty_store(block: LogitBlock, size: int, length: int, is_stored: bool) -> Any:
         shape = (-(-size // length), length, tiles.size)
         room = jnp.zeros_like(block.features, precise(block.features), shape)
         return (room, batch.teacher and room) if is_stored else None

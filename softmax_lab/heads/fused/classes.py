@@ -20,7 +20,7 @@ from softmax_lab.heads.fused import devices, gradients, sums
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.fused.sums import PerToken, Sums
 from softmax_lab.heads.kernels import routing, tiling
-from softmax_lab.heads.kernels.blocks import Block, in_place
+from softmax_lab.heads.kernels.blocks import LogitBlock, in_place
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.sharding import Placement, varying_alike
 from softmax_lab.heads.kernels.tiling import Limits
@@ -30,7 +30,7 @@ Spans = tuple[Int[Array, " tokens"], Int[Array, " tokens"]]
 
 
 def within_classes(
-    block: Block,
+    block: LogitBlock,
     targets: Int[Array, " tokens"],
     spans: Spans,
     longest: int | None,
@@ -63,7 +63,9 @@ class _Pairs(NamedTuple):
     is_target: Bool[Array, "pairs chunk tile"]
 
 
-def _forward(longest: int | None, limits: Limits, block: Block, targets: Array, spans: Any) -> Sums:
+def _forward(
+    longest: int | None, limits: Limits, block: LogitBlock, targets: Array, spans: Any
+) -> Sums:
     def visit(found: Sums, pairs: _Pairs) -> Sums:
         items, logits = pairs.items, pairs.logits
         # A token may be in several of the pairs, and they all need its new peak.
@@ -83,15 +85,15 @@ def _forward(longest: int | None, limits: Limits, block: Block, targets: Array, 
 
 
 def _backward(
-    longest: int | None, limits: Limits, block: Block, targets: Array, spans: Any, known: Any
-) -> Block:
-    def visit(grad: Block, pairs: _Pairs) -> Block:
+    longest: int | None, limits: Limits, block: LogitBlock, targets: Array, spans: Any, known: Any
+) -> LogitBlock:
+    def visit(grad: LogitBlock, pairs: _Pairs) -> LogitBlock:
         peak, by_others, by_target = (routing.take(x, pairs.items)[:, None] for x in known)
         g = jnp.where(pairs.is_target, by_target, by_others * jnp.exp(pairs.logits - peak))
         rounded = g.astype(pairs.features.dtype)
         by_features, by_table = _dot(rounded.mT, pairs.vectors), _dot(rounded, pairs.features)
         assert grad.bias is not None
-        return Block(
+        return LogitBlock(
             grad.features.at[pairs.items].add(by_features, mode="drop"),
             _add_chunks(grad.table, pairs.starts, by_table),
             _add_chunks(grad.bias, pairs.starts, g.sum(axis=2)),
@@ -106,7 +108,7 @@ def _backward(
 def _for_pairs(
     visit: Callable[[Any, _Pairs], Any],
     state: Any,
-    block: Block,
+    block: LogitBlock,
     targets: Array,
     spans: Spans,
     longest: int | None,
@@ -190,7 +192,7 @@ def _differentiate_again(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sums(longest: int | None, block: Block, targets: Array, spans: Spans) -> Sums:
+def _sums(longest: int | None, block: LogitBlock, targets: Array, spans: Spans) -> Sums:
     return _on_platform(_forward, longest, block, targets, spans)
 
 

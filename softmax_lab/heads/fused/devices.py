@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.kernels import sharding
-from softmax_lab.heads.kernels.blocks import Block, centered
+from softmax_lab.heads.kernels.blocks import LogitBlock, centered
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.sharding import Placement
 
@@ -84,7 +84,7 @@ def _with_arrays(softmax: Softmax) -> Softmax:
     def arrays(options: Any) -> Any:
         return jax.tree.map(lambda x: jnp.asarray(x, precise(softmax.blocks[0].features)), options)
 
-    def block(own: Block) -> Block:
+    def block(own: LogitBlock) -> LogitBlock:
         return own._replace(**arrays({"soft_cap": own.soft_cap, "temperature": own.temperature}))
 
     return softmax.replace(

@@ -1,4 +1,4 @@
-"""What the schedules sum over their tiles: the loss, and each block's gradient as a `Block`."""
+"""What the schedules sum over their tiles: the loss, and each block's gradient."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from softmax_lab.chunks import Chunk
 from softmax_lab.heads.fused import skipping
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.fused.sums import PerToken, Sums
-from softmax_lab.heads.kernels.blocks import ABSENT, Block
+from softmax_lab.heads.kernels.blocks import ABSENT, LogitBlock
 from softmax_lab.heads.kernels.precision import precise
 
 
@@ -46,7 +46,7 @@ class Objective(NamedTuple):
         return Totals(totals.loss + loss, by_weights, by_scalars), cotangents
 
 
-def zeros(block: Block, *, once: bool = False) -> Block:
+def zeros(block: LogitBlock, *, once: bool = False) -> LogitBlock:
     """Zeros to add to. Each token's row is written once, and so is each word's if `once`."""
     dtype = precise(block.features)
     rest = block._replace(features=ABSENT, table=ABSENT, bias_shift=None)
@@ -55,7 +55,7 @@ def zeros(block: Block, *, once: bool = False) -> Block:
     return rest._replace(features=jnp.zeros_like(block.features), table=table)
 
 
-def add(grad: Block, part: Block, chunk: Chunk, *, once: bool = False) -> Block:
+def add(grad: LogitBlock, part: LogitBlock, chunk: Chunk, *, once: bool = False) -> LogitBlock:
     """Adds a chunk's part to a block's gradient. A field that the part lacks is left alone.
 
     If each chunk comes only `once`, its rows are overwritten. The last chunk must then come first,
@@ -73,7 +73,7 @@ def add(grad: Block, part: Block, chunk: Chunk, *, once: bool = False) -> Block:
     return grad._replace(**new)
 
 
-def rounded(grad: Block, block: Block) -> Block:
+def rounded(grad: LogitBlock, block: LogitBlock) -> LogitBlock:
     """The finished gradient, less the padding of `Softmax.aligned`, in the type that is kept."""
     like = block._replace(bias_shift=None)
     grad = jax.tree.map(lambda own, x: jax.lax.slice(own, (0,) * x.ndim, x.shape), grad, like)

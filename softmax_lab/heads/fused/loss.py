@@ -31,7 +31,7 @@ from softmax_lab.heads.fused.gradients import Objective
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.fused.sums import PerToken, Statistics, Sums
 from softmax_lab.heads.kernels import tiling
-from softmax_lab.heads.kernels.blocks import Block
+from softmax_lab.heads.kernels.blocks import LogitBlock
 from softmax_lab.heads.kernels.sharding import Placement, varying_alike
 from softmax_lab.heads.tokens import weighted_losses
 
@@ -105,7 +105,7 @@ def _total(
     return weighted_losses(weights, token_loss(_statistics(softmax, found, shift), **options)).sum()
 
 
-def _as_cotangent(softmax: Softmax, grads: Sequence[Block]) -> Softmax:
+def _as_cotangent(softmax: Softmax, grads: Sequence[LogitBlock]) -> Softmax:
     """These gradients in the softmax's structure, with None for whatever has none."""
     blocks = [grad._replace(bias_shift=None) for grad in grads]
     return jax.tree.map(lambda _: None, softmax).replace(blocks=blocks)

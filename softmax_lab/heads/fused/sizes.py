@@ -7,7 +7,7 @@ from typing import Any
 from softmax_lab.heads.fused import skipping
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.kernels import tiling
-from softmax_lab.heads.kernels.blocks import Block, Layout
+from softmax_lab.heads.kernels.blocks import LogitBlock, TableLayout
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.tiling import Limits
 
@@ -151,7 +151,7 @@ def chunk_rows(softmax: Softmax, tokens: Any, limits: Limits) -> list[int]:
     """For each block, the words in a chunk that meets this many tokens."""
     tokens = tokens if isinstance(tokens, int) else TYPICAL_TOKENS
 
-    def rows(size: int, block: Block) -> int:
+    def rows(size: int, block: LogitBlock) -> int:
         # A chunk's vectors are copied too, which matters where the tokens are few.
         most = min(limits.chunk_scores // tokens, limits.whole_scores // block.width)
         most = max(most, limits.fewest_rows)
@@ -185,7 +185,7 @@ def kept_rows(softmax: Softmax, number: int, limits: Limits) -> int:
     """The words in a chunk of `all_logits`. A divisor of the block spares a copy of its table."""
     size, rows = softmax.sizes[number], chunk_rows(softmax, softmax.tokens, limits)[number]
     is_whole = rows == size or size * softmax.tokens <= limits.whole_scores
-    if is_whole or limits.static_loops or softmax.blocks[number].layout is Layout.DV:
+    if is_whole or limits.static_loops or softmax.blocks[number].layout is TableLayout.DV:
         return size
     return min(range(rows // 2 + 1, 2 * rows), key=lambda n: (size % n != 0, abs(n - rows)))
 
@@ -208,7 +208,7 @@ def _busy(results: int) -> float:
 # Bytes.
 
 
-def _sides(softmax: Softmax) -> list[Block]:
+def _sides(softmax: Softmax) -> list[LogitBlock]:
     return [*softmax.blocks, *([softmax.teacher] if softmax.teacher else [])]
 
 

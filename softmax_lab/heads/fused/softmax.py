@@ -10,9 +10,9 @@ from jaxtyping import Array
 
 from softmax_lab.chunks import Chunk
 from softmax_lab.heads.fused.mixture import Divergences
-from softmax_lab.heads.fused.sums import Sums, Wanted
+from softmax_lab.heads.fused.sums import ExtraSums, Sums
 from softmax_lab.heads.kernels import routing
-from softmax_lab.heads.kernels.blocks import Block, Layout
+from softmax_lab.heads.kernels.blocks import LogitBlock, TableLayout
 from softmax_lab.heads.kernels.precision import precise
 
 _STATIC = {"static": True}
@@ -41,18 +41,18 @@ class Softmax:
         max_memory: The bytes of temporaries that a schedule may take.
     """
 
-    blocks: Sequence[Block]
+    blocks: Sequence[LogitBlock]
     targets: Any
     listed: Any = None
     row_ids: Any = None
-    teacher: Block | None = None
+    teacher: LogitBlock | None = None
     beta: Any = None
     normalizers: Sums | None = None
     first: Any = None
     stop: Any = None
     axes: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
     share: float = dataclasses.field(default=1.0, metadata=_STATIC)
-    wanted: Wanted = dataclasses.field(default_factory=Wanted, metadata=_STATIC)
+    wanted: ExtraSums = dataclasses.field(default_factory=ExtraSums, metadata=_STATIC)
     max_memory: int | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
@@ -72,7 +72,7 @@ class Softmax:
     def map_tokens(self, function: Callable[[Any, int], Any]) -> "Softmax":
         """Applies `function(values, fill)` to all that has one entry a token."""
 
-        def features(block: Block) -> Block:
+        def features(block: LogitBlock) -> LogitBlock:
             return block._replace(features=function(block.features, 0))
 
         return self.replace(
@@ -98,9 +98,9 @@ class Softmax:
         """
         extra = 0 if self.sizes[-1] % 8 == 0 else -self.sizes[-1] % 256
 
-        def padded(block: Block, rows: int) -> Block:
+        def padded(block: LogitBlock, rows: int) -> LogitBlock:
             by_row, by_column = (0, rows), (0, -block.width % 8)
-            axes = [by_row, by_column] if block.layout is Layout.VD else [by_column, by_row]
+            axes = [by_row, by_column] if block.layout is TableLayout.VD else [by_column, by_row]
             bias, offset = jax.tree.map(lambda x: jnp.pad(x, by_row), (block.bias, block.offset))
             features, table = (
                 jnp.pad(block.features, [(0, 0), by_column]),

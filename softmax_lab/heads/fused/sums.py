@@ -25,7 +25,7 @@ PerLogit = Float[Array, "words tokens"]
 NO_WORD = 2**31 - 1
 
 
-class Wanted(NamedTuple):
+class ExtraSums(NamedTuple):
     """Which sums to take, beyond those of the cross-entropy."""
 
     entropy_and_argmax: bool = False
@@ -144,7 +144,7 @@ def terms(
     logits: Logits,
     peak: Array,
     teacher_peak: Array | None,
-    wanted: Wanted,
+    wanted: ExtraSums,
     exp: Callable[[Array], Array] = jnp.exp,
 ) -> dict[str, PerLogit]:
     """What each logit adds to the sums that run over many words, relative to the given peaks."""
@@ -172,7 +172,7 @@ def weighted(weights: Array, values: Array) -> Array:
     return weights * jnp.where(weights > 0, values, 0)
 
 
-def relative_to(peaks: Sums, logits: Logits, wanted: Wanted) -> Sums:
+def relative_to(peaks: Sums, logits: Logits, wanted: ExtraSums) -> Sums:
     """The sums of these logits relative to known peaks. This is the form that is differentiated."""
     found = terms(logits, peaks.peak, peaks.teacher_peak, wanted)
     # The gradient of a sum fuses with those of the other terms, but that of a gather would not.
@@ -182,7 +182,7 @@ def relative_to(peaks: Sums, logits: Logits, wanted: Wanted) -> Sums:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def summed(logits: Logits, wanted: Wanted) -> Sums:
+def summed(logits: Logits, wanted: ExtraSums) -> Sums:
     """The sums of these logits."""
 
     def on_platform(limits: tiling.Limits) -> Sums:
@@ -193,7 +193,7 @@ def summed(logits: Logits, wanted: Wanted) -> Sums:
 
 
 @summed.defjvp
-def _summed_jvp(wanted: Wanted, primals: Any, tangents: Any) -> tuple[Sums, Sums]:
+def _summed_jvp(wanted: ExtraSums, primals: Any, tangents: Any) -> tuple[Sums, Sums]:
     sums = checkpoint_name(summed(*primals, wanted), "sums")
     _, change = jax.jvp(lambda logits: relative_to(sums, logits, wanted), primals, tangents)
     return sums, change._replace(**jax.tree.map(unfused, change.additive, sums.additive))
@@ -208,7 +208,7 @@ def unfused(values: Array, like: Array) -> Array:
     return values / jnp.where(jnp.isnan(like), 2, 1)
 
 
-def _in_two_passes(logits: Logits, wanted: Wanted) -> Sums:
+def _in_two_passes(logits: Logits, wanted: ExtraSums) -> Sums:
     """The peaks, and then the sums. A CPU vectorises only reductions as plain as these."""
     peak, teacher_peak = jax.tree.map(
         functools.partial(online_softmax.peak_of, axis=0), (logits.student, logits.teacher)
@@ -219,7 +219,7 @@ def _in_two_passes(logits: Logits, wanted: Wanted) -> Sums:
     return Sums(peak, teacher_peak=teacher_peak, **sums)
 
 
-def _in_one_pass(logits: Logits, wanted: Wanted) -> Sums:
+def _in_one_pass(logits: Logits, wanted: ExtraSums) -> Sums:
     """Merges the sums of single words. An accelerator then reads the logits only once."""
     peak, teacher_peak = jax.tree.map(
         lambda z: jnp.maximum(z, jnp.finfo(z.dtype).min), (logits.student, logits.teacher)

@@ -23,7 +23,7 @@ from softmax_lab.chunks import Chunk
 from softmax_lab.heads.fused import mixture, sizes, sums
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.fused.sums import Logits, PerLogit, Sums
-from softmax_lab.heads.kernels.blocks import ABSENT, BANNED, Block, Layout, in_place
+from softmax_lab.heads.kernels.blocks import ABSENT, BANNED, LogitBlock, TableLayout, in_place
 from softmax_lab.heads.kernels.precision import precise
 
 Products = tuple[PerLogit, PerLogit | None]
@@ -44,8 +44,8 @@ class Words(NamedTuple):
 
     number: int
     chunk: Chunk
-    block: Block
-    teacher: Block | None
+    block: LogitBlock
+    teacher: LogitBlock | None
     first: int | Array
     counted: Bool[Array, " words"] | None
     transposed: Array | None = None
@@ -62,7 +62,7 @@ def words_of(
     if chunk.size % chunk.length:
         counted = chunk.is_new if is_word is None else chunk.is_new & is_word
 
-    def read(block: Block, given: Array | None = None) -> Block:
+    def read(block: LogitBlock, given: Array | None = None) -> LogitBlock:
         axis, dtype = block.layout.value, block.features.dtype
         table, row = in_place(block.table, chunk.first) if on_cpu else (block.table, chunk.first)
         vectors = (chunk._replace(first=row).take(table, axis) if given is None else given).astype(
@@ -86,12 +86,12 @@ def all_words(softmax: Softmax) -> list[Words]:
 
 
 def product(
-    columns: Float[Array, "width tokens"], block: Block, *, on_cpu: bool = False
+    columns: Float[Array, "width tokens"], block: LogitBlock, *, on_cpu: bool = False
 ) -> PerLogit:
     """`W · h`, multiplied in the features' type and summed in at least float32."""
-    if on_cpu and block.layout is Layout.VD:
+    if on_cpu and block.layout is TableLayout.VD:
         return _dot(block.table, columns, on_cpu)
-    vectors = block.table if block.layout is Layout.DV else block.table.T
+    vectors = block.table if block.layout is TableLayout.DV else block.table.T
     return lax.optimization_barrier(_dot(columns.T, vectors, on_cpu)).T
 
 
@@ -134,7 +134,7 @@ def sums_over(softmax: Softmax, blocks: Sequence[Words], products: Sequence[Any]
 
 def by_products(
     softmax: Softmax, words: Words, products: Products, final: Sums, cotangents: Sums
-) -> tuple[PerLogit, Block]:
+) -> tuple[PerLogit, LogitBlock]:
     """g in the features' type, and the gradients of the block's biases and options.
 
     `final` are the sums over all words. Rounding the terms of g apart would swamp the small
@@ -143,7 +143,7 @@ def by_products(
     block = words.block
     by_sums = {name: sums.unfused(x, x) for name, x in cotangents.additive.items()}
 
-    def weighted_sums(own: PerLogit, parameters: Block) -> Any:
+    def weighted_sums(own: PerLogit, parameters: LogitBlock) -> Any:
         parameters = parameters._replace(table=block.table, bias_shift=block.bias_shift)
         logits = _logits(softmax, words._replace(block=parameters), (own, products[1]))
         found = sums.relative_to(final, logits, softmax.wanted)
@@ -162,7 +162,7 @@ def by_products(
 def by_features(g: PerLogit, words: Words, *, on_cpu: bool = False) -> Float[Array, "tokens width"]:
     """`gᵀ · W`."""
     (rows, tokens), block = g.shape, words.block
-    vectors = block.table if block.layout is Layout.VD else block.table.T
+    vectors = block.table if block.layout is TableLayout.VD else block.table.T
     if on_cpu and comes_transposed(tokens, block):
         transposed = _barrier(vectors.T, on_cpu) if words.transposed is None else words.transposed
         return _barrier(_dot(transposed, g, on_cpu), on_cpu).T
@@ -173,14 +173,14 @@ def by_features(g: PerLogit, words: Words, *, on_cpu: bool = False) -> Float[Arr
     return jnp.einsum("tpw,pwd->ptd", g, vectors, preferred_element_type=precise(g)).sum(axis=0)
 
 
-def comes_transposed(tokens: Any, block: Block) -> bool:
+def comes_transposed(tokens: Any, block: LogitBlock) -> bool:
     """Whether a CPU makes `gᵀ · W` as `(Wᵀ · g)ᵀ`, so as to transpose the smaller operand."""
-    return block.layout is Layout.VD and tokens >= block.table.shape[1]
+    return block.layout is TableLayout.VD and tokens >= block.table.shape[1]
 
 
-def by_table(g: PerLogit, features: Array, block: Block, *, on_cpu: bool = False) -> Array:
+def by_table(g: PerLogit, features: Array, block: LogitBlock, *, on_cpu: bool = False) -> Array:
     """`g · h`, in the table's layout."""
-    if block.layout is Layout.DV:
+    if block.layout is TableLayout.DV:
         return _dot(_barrier(features.T, on_cpu), _barrier(g.T, on_cpu), on_cpu)
     return _dot(g, features, on_cpu)
 
@@ -195,7 +195,7 @@ def _logits(softmax: Softmax, words: Words, products: Products) -> Logits:
     if (row_ids := softmax.row_ids) is not None:
         is_in = is_target | (words.chunk.take(row_ids)[:, None] != row_ids[softmax.targets])
 
-    def logits(side: Block, products: Any) -> PerLogit:
+    def logits(side: LogitBlock, products: Any) -> PerLogit:
         columns = jax.tree.map(lambda x: x[:, None], (side.bias, side.offset))
         values = side._replace(temperature=block.temperature).logits(products, *columns)
         values = values if ban is None else values + ban[:, None]

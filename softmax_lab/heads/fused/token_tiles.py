@@ -17,10 +17,10 @@ from softmax_lab.chunks import Chunk
 from softmax_lab.heads.fused import gradients, sizes, skipping, tile
 from softmax_lab.heads.fused.gradients import Objective, Totals
 from softmax_lab.heads.fused.softmax import Softmax
-from softmax_lab.heads.kernels.blocks import ABSENT, Block
+from softmax_lab.heads.kernels.blocks import ABSENT, LogitBlock
 from softmax_lab.heads.kernels.tiling import Limits
 
-Result = tuple[Totals, list[Block]]
+Result = tuple[Totals, list[LogitBlock]]
 
 
 def run(softmaxes: list[Softmax], objectives: list[Objective], limits: Limits) -> list[Result]:
@@ -56,7 +56,7 @@ def _in_tiles(given: Softmax, objective: Objective, size: int, strip: int, *, sk
     batch = given.aligned()
     blocks = tile.all_words(batch)
 
-    def visit_strip(totals: Totals, grads: list[Block], tokens: Chunk) -> Any:
+    def visit_strip(totals: Totals, grads: list[LogitBlock], tokens: Chunk) -> Any:
         softmax, grads, gs = batch.take(tokens), list(grads), []
         products = list(map(tile.multiplier(softmax), blocks))
         sums = tile.sums_over(softmax, blocks, products)
@@ -82,7 +82,7 @@ def _in_tiles(given: Softmax, objective: Objective, size: int, strip: int, *, sk
         for i, (words, g) in enumerate(zip(blocks, gs, strict=True)):
             by_table = tile.by_table(g.T, tokens.take(batch.blocks[i].features), words.block)
             by_features = tokens.put(grads[i].features, tile.by_features(g.T, words))
-            grads[i] = gradients.add(grads[i], Block(ABSENT, by_table), words.chunk)
+            grads[i] = gradients.add(grads[i], LogitBlock(ABSENT, by_table), words.chunk)
             grads[i] = grads[i]._replace(features=by_features)
         return totals, grads, room
 

@@ -19,7 +19,7 @@ from softmax_lab.heads.fused.skipping import Items, Tiles
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.fused.sums import Sums
 from softmax_lab.heads.kernels import tiling
-from softmax_lab.heads.kernels.blocks import Block
+from softmax_lab.heads.kernels.blocks import LogitBlock
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.tiling import Limits
 
@@ -41,14 +41,14 @@ def sums(batch: Softmax) -> Any:
     return _on_live_tokens(run, batch)
 
 
-def gradients_of(batch: Softmax, final: Sums, cotangents: Sums) -> list[Block]:
+def gradients_of(batch: Softmax, final: Sums, cotangents: Sums) -> list[LogitBlock]:
     """The backward pass: each block's gradient."""
 
-    def run(groups: list[Tiles], limits: Limits) -> list[Block]:
+    def run(groups: list[Tiles], limits: Limits) -> list[LogitBlock]:
         # With all tokens in one tile, no float32 copy of the table's gradient is needed.
         once = limits.static_loops or groups[0].items is None
 
-        def visit(grads: list[Block], items: Items) -> list[Block]:
+        def visit(grads: list[LogitBlock], items: Items) -> list[LogitBlock]:
             softmax, on_cpu = batch.take(items), not limits.static_loops
             rows = sizes.chunk_rows(batch, softmax.tokens, limits)
             known = (
@@ -100,13 +100,13 @@ def second_pass(
     rows: Sequence[int],
     sums: Sums,
     cotangents: Sums,
-    grads: Sequence[Block],
+    grads: Sequence[LogitBlock],
     items: Items,
     products_of: Callable[[tile.Words], tile.Products],
     *,
     on_cpu: bool,
     once: bool = False,
-) -> list[Block]:
+) -> list[LogitBlock]:
     """Adds the part of these tokens, which are the batch's `items`, to each block's gradient."""
 
     results = []
@@ -118,7 +118,7 @@ def second_pass(
             else jnp.asarray
         )
 
-        def visit(grad: Block, words: tile.Words, as_made: Any = as_made) -> Block:
+        def visit(grad: LogitBlock, words: tile.Words, as_made: Any = as_made) -> LogitBlock:
             g, part = tile.by_products(softmax, words, products_of(words), sums, cotangents)
             features = softmax.blocks[words.number].features
             by_features = as_made(tile.by_features(g, words, on_cpu=on_cpu))

@@ -1,1 +1,1 @@
-"""The fast machinery that heads share: routing, streaming, tiles and sharding."""
+"""What the losses and prediction share: linear layers, loops over tiles, and meshes."""

@@ -24,14 +24,14 @@ CHUNK_WEIGHTS = 2**21
 
 
 @jax.tree_util.register_static
-class Layout(enum.Enum):
+class TableLayout(enum.Enum):
     """The order of a table's axes. The value is the axis along which the words lie."""
 
     VD = 0
     DV = 1
 
 
-class Block(NamedTuple):
+class LogitBlock(NamedTuple):
     """The logits `soft_cap · tanh((features·W + bias) / soft_cap) / temperature + offset`.
 
     An option that is None is left out. Several blocks may lie under one softmax.
@@ -43,7 +43,7 @@ class Block(NamedTuple):
     soft_cap: float | Array | None = None
     temperature: float | Array | None = None
     offset: Float[Array, " rows"] | None = None
-    layout: Layout = Layout.VD
+    layout: TableLayout = TableLayout.VD
     bias_shift: Array | None = None
     """A constant that is taken off the bias before the products are added: see `centered`."""
 
@@ -79,8 +79,8 @@ class Block(NamedTuple):
 
 
 def centered(
-    blocks: Sequence[Block], words: int | Array | None = None, axes: tuple[str, ...] = ()
-) -> list[Block]:
+    blocks: Sequence[LogitBlock], words: int | Array | None = None, axes: tuple[str, ...] = ()
+) -> list[LogitBlock]:
     """The same softmax, with the largest bias of its first `words` rows taken off every bias.
 
     In float32, a product that is added to a bias of 10⁸ is lost. The softmax ignores what all the
@@ -96,7 +96,7 @@ def centered(
     return [block._replace(bias_shift=shift) for block in blocks]
 
 
-def _largest(block: Block, words: int | Array | None) -> Array:
+def _largest(block: LogitBlock, words: int | Array | None) -> Array:
     assert block.bias is not None
     bias = block.bias.astype(precise(block.features))
     if words is None or isinstance(words, int):
@@ -104,7 +104,7 @@ def _largest(block: Block, words: int | Array | None) -> Array:
     return jnp.where(jnp.arange(len(bias)) < words, bias, -jnp.inf).max()
 
 
-def block_scorer(block: Block, size: int, ids: Array | None = None) -> WordScorer:
+def block_scorer(block: LogitBlock, size: int, ids: Array | None = None) -> WordScorer:
     """The logits of a block's first `size` rows, any run of them at a time."""
     features, tokens = block.features, block.features.shape[0]
     is_few = isinstance(tokens, int) and tokens * block.rows <= WHOLE_SCORES
@@ -152,7 +152,7 @@ def products(
     return jnp.dot(table, features.T, preferred_element_type=precise(features))
 
 
-def block_scores(block: Block, rows: Int[Array, "tokens m"]) -> Float[Array, "tokens m"]:
+def block_scores(block: LogitBlock, rows: Int[Array, "tokens m"]) -> Float[Array, "tokens m"]:
     """The logits of each token's own few rows of a block, in at least float32."""
     table, bias, offset = jax.tree.map(
         lambda values: rows_at(values, rows), (block.table, block.bias, block.offset)
@@ -162,7 +162,7 @@ def block_scores(block: Block, rows: Int[Array, "tokens m"]) -> Float[Array, "to
     return block.logits(own, bias, offset)
 
 
-def shared_scores(block: Block, rows: Int[Array, " m"]) -> Float[Array, "m tokens"]:
+def shared_scores(block: LogitBlock, rows: Int[Array, " m"]) -> Float[Array, "m tokens"]:
     """The logits of the same few rows of a block for every token."""
     bias, offset = jax.tree.map(
         lambda values: rows_at(values, rows)[:, None], (block.bias, block.offset)

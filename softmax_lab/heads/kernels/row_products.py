@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from softmax_lab import optim
 from softmax_lab.heads.kernels import routing, tiling
-from softmax_lab.heads.kernels.blocks import Block
+from softmax_lab.heads.kernels.blocks import LogitBlock
 from softmax_lab.heads.kernels.precision import linear, precise
 from softmax_lab.heads.kernels.routing import take
 from softmax_lab.heads.kernels.sharding import varying_alike
@@ -37,13 +37,13 @@ class Sizes(NamedTuple):
     distinct: Any
 
 
-def products(block: Block, rows: Lists, sizes: Sizes) -> PerEntry:
+def products(block: LogitBlock, rows: Lists, sizes: Sizes) -> PerEntry:
     """`features[t]·table[r] + bias[r]` for each `r = rows[t, j]`, and 0 where that is negative."""
     return _products(*varying_alike((block, rows)), sizes)
 
 
 def sparse_gradients(
-    block: Block, rows: Lists, sizes: Sizes, cotangent: PerEntry
+    block: LogitBlock, rows: Lists, sizes: Sizes, cotangent: PerEntry
 ) -> tuple[Array, optim.RowGrad, optim.RowGrad]:
     """The gradients of `products` in the features, the table and the bias."""
     size, (block, rows, cotangent) = len(block.table), varying_alike((block, rows, cotangent))
@@ -55,7 +55,7 @@ def sparse_gradients(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _products(block: Block, rows: Lists, sizes: Sizes) -> PerEntry:
+def _products(block: LogitBlock, rows: Lists, sizes: Sizes) -> PerEntry:
     top_table, top_bias = _top(block, sizes.top)
     top_logits = linear(block.features, top_table) + top_bias
     lower_rows = jnp.where(rows < sizes.top, -1, rows)
@@ -63,11 +63,15 @@ def _products(block: Block, rows: Lists, sizes: Sizes) -> PerEntry:
     return jax.vmap(take)(top_logits, rows).astype(lower.dtype) + lower
 
 
-def _forward(block: Block, rows: Lists, sizes: Sizes) -> tuple[PerEntry, tuple[Block, Lists]]:
+def _forward(
+    block: LogitBlock, rows: Lists, sizes: Sizes
+) -> tuple[PerEntry, tuple[LogitBlock, Lists]]:
     return _products(block, rows, sizes), (block, rows)
 
 
-def _backward(sizes: Sizes, inputs: tuple[Block, Lists], cotangent: PerEntry) -> tuple[Block, None]:
+def _backward(
+    sizes: Sizes, inputs: tuple[LogitBlock, Lists], cotangent: PerEntry
+) -> tuple[LogitBlock, None]:
     block, rows = inputs
     if block.table.dtype == precise(block.table):
         ids = jnp.arange(len(block.table))
@@ -79,20 +83,20 @@ def _backward(sizes: Sizes, inputs: tuple[Block, Lists], cotangent: PerEntry) ->
             routing.put(jnp.zeros_like(like), grad.ids, grad.rows.astype(like.dtype))
             for grad, like in zip(sparse, jax.tree.leaves((block.table, block.bias)), strict=True)
         ]
-    by_block = Block(by_features, grads[0], grads[1])
+    by_block = LogitBlock(by_features, grads[0], grads[1])
     return jax.tree.map(lambda grad, like: grad.astype(like.dtype), by_block, block), None
 
 
 _products.defvjp(_forward, _backward)
 
 
-def _top(block: Block, top: int) -> tuple[Array, Array]:
+def _top(block: LogitBlock, top: int) -> tuple[Array, Array]:
     # Without the barrier XLA may read these rows after the update's write, and copy the table.
     return lax.optimization_barrier(jax.tree.map(lambda x: x[:top], (block.table, block.bias)))
 
 
 def _gradients(
-    block: Block, rows: Lists, top: int, cotangent: PerEntry, ids: Array, slots: Array
+    block: LogitBlock, rows: Lists, top: int, cotangent: PerEntry, ids: Array, slots: Array
 ) -> Grads:
     """Sums the gradient of row `rows[t, j]` in slot `slots[t, j]`. Slot i is for row `ids[i]`."""
     features = block.features
@@ -108,7 +112,7 @@ def _gradients(
     return by_features, by_table, by_bias.at[:top].add(by_logits.sum(axis=1))
 
 
-def _gathered_products(limits: tiling.Limits, block: Block, rows: Lists) -> PerEntry:
+def _gathered_products(limits: tiling.Limits, block: LogitBlock, rows: Lists) -> PerEntry:
     def logits(features: Array, own: Array) -> Array:
         assert block.bias is not None
         values = jnp.sum(features * take(block.table, own), axis=-1) + take(block.bias, own)
@@ -126,7 +130,12 @@ def _gathered_products(limits: tiling.Limits, block: Block, rows: Lists) -> PerE
 
 
 def _gathered_gradients(
-    limits: tiling.Limits, block: Block, rows: Lists, cotangent: PerEntry, slots: Lists, size: Any
+    limits: tiling.Limits,
+    block: LogitBlock,
+    rows: Lists,
+    cotangent: PerEntry,
+    slots: Lists,
+    size: Any,
 ) -> Grads:
     features = block.features
 

@@ -17,8 +17,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from softmax_lab.errors import InputError, require
-from softmax_lab.heads.kernels.blocks import Block, Layout
-from softmax_lab.heads.kernels.stages import WithStages
+from softmax_lab.heads.kernels.blocks import LogitBlock, TableLayout
 from softmax_lab.ids import narrow_ids
 from softmax_lab.meshes import mesh_of, spec_of, with_automatic_axes
 from softmax_lab.optim.rows import RowGrad
@@ -64,11 +63,11 @@ class Placement(NamedTuple):
         )
 
 
-def block_specs(block: Block, vocab: Axes) -> Any:
+def block_specs(block: LogitBlock, vocab: Axes) -> Any:
     """The specs of a block whose rows these axes split."""
     by_row = PartitionSpec(vocab or None)
     bias, offset = jax.tree.map(lambda _: by_row, (block.bias, block.offset))
-    table = by_row if block.layout is Layout.VD else PartitionSpec(None, vocab or None)
+    table = by_row if block.layout is TableLayout.VD else PartitionSpec(None, vocab or None)
     whole = jax.tree.map(lambda _: PartitionSpec(), block)
     return whole._replace(table=table, bias=bias, offset=offset)
 
@@ -160,7 +159,7 @@ def compiled(
                 raise
         return jitted(*args, **kwargs, _split_tokens=False)
 
-    return WithStages(call, jitted)
+    return call
 
 
 def _batch(arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], PartitionSpec]:

@@ -114,8 +114,9 @@ MODELS: Registry[nn.Module] = Registry(
         "transformer": transformer,
         "feed_forward": feed_forward,
         **{name: _trainable(CONSTRUCTIONS.function(name)) for name in CONSTRUCTIONS.names()},
+        "causal_transformer": causal_transformer,
+        "lstm": lstm,
     },
-    later={"causal_transformer": causal_transformer, "lstm": lstm},
     context=(*CONTEXT, "alphabet", "lengths"),
 )
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from softmax_lab import heads
 from softmax_lab.errors import require
 from softmax_lab.heads.full import Full
-from softmax_lab.heads.kernels.drawing import among_best
+from softmax_lab.heads.prediction.drawing import among_best
 from softmax_lab.tasks.language_model import decoding
 from softmax_lab.tasks.language_model.decoding import Text
 from softmax_lab.tasks.language_model.network import Network

@@ -13,10 +13,10 @@ from jaxtyping import Array
 from softmax_lab.data import sources
 from softmax_lab.data.tokenizers import Tokenizer
 from softmax_lab.errors import local_path, require
-from softmax_lab.tasks.language_model import generation, public_tokenizer, saved_runs, scoring
+from softmax_lab.tasks.language_model import generation, public_tokenizer, restoring, scoring
 from softmax_lab.tasks.language_model.generation import Sampling
 from softmax_lab.tasks.language_model.network import Network
-from softmax_lab.tasks.language_model.scoring import Surprise
+from softmax_lab.tasks.language_model.scoring import Surprisal
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
 from softmax_lab.tasks.task import BY_POSITION, Params, SavedRun, for_host, points
 
@@ -45,29 +45,29 @@ class LanguageModel:
     @classmethod
     def from_run(cls, saved: SavedRun) -> "LanguageModel":
         """The model at a run's checkpoint."""
-        settings, vocabulary = saved_runs.settings(saved), saved_runs.vocabulary(saved)
-        network, params = jax.device_put((saved_runs.network(saved, vocabulary), saved.params))
-        return cls(settings, saved_runs.tokenizer(saved), vocabulary.counts, network, params)
+        settings, vocabulary = restoring.settings(saved), restoring.vocabulary(saved)
+        network, params = jax.device_put((restoring.network(saved, vocabulary), saved.params))
+        return cls(settings, restoring.tokenizer(saved), vocabulary.counts, network, params)
 
-    def surprise(self, tokens: np.ndarray, context: int | None = None) -> Surprise:
+    def surprisal(self, tokens: np.ndarray, context: int | None = None) -> Surprisal:
         """Predicts each token once, in windows of `context`, starting after an end of text."""
         context = self.settings.context if context is None else context
         require(context >= 1, f"context must be at least 1, not {context}.")
         return scoring.measure(self.network, self.params, tokens, context, self.tokenizer)
 
-    def metrics(self, split: str, surprise: Surprise, text_bytes: int | None) -> dict[str, Any]:
+    def metrics(self, split: str, surprisal: Surprisal, text_bytes: int | None) -> dict[str, Any]:
         """A text's metrics. The unigram model counts a word that training lacks as seen once.
 
         `text_bytes` is the text's length in UTF-8, or None if its tokens have lost some of it.
         """
         seen, unknown = np.maximum(self._counts, 1), self.tokenizer.unknown
-        unigram = Surprise(surprise.counts, -surprise.counts * np.log(seen / seen.sum()))
-        bits = float(surprise.nats.sum()) / math.log(2)
+        unigram = Surprisal(surprisal.counts, -surprisal.counts * np.log(seen / seen.sum()))
+        bits = float(surprisal.nats.sum()) / math.log(2)
         metrics = {
-            "perplexity": surprise.perplexity(),
+            "perplexity": surprisal.perplexity(),
             "unigram_perplexity": unigram.perplexity() if self._counts.any() else None,
-            "tokens": int(surprise.counts.sum()),
-            "unknown_tokens": 0 if unknown is None else int(surprise.counts[unknown]),
+            "tokens": int(surprisal.counts.sum()),
+            "unknown_tokens": 0 if unknown is None else int(surprisal.counts[unknown]),
             "bits_per_byte": bits / text_bytes if text_bytes else None,
         }
         return {f"{split}/{name}": value for name, value in metrics.items() if value is not None}
@@ -87,9 +87,9 @@ class LanguageModel:
             data, encoding=encoding or data.encoding, field=field or data.field, format=format or ""
         )
         tokens, text_bytes = sources.encode(local_path(path, "file"), self.tokenizer, data)
-        surprise = self.surprise(tokens, context)
-        by_position = points(f"text/{BY_POSITION}", surprise.by_position())
-        return self.metrics("text", surprise, text_bytes) | by_position
+        surprisal = self.surprisal(tokens, context)
+        by_position = points(f"text/{BY_POSITION}", surprisal.by_position())
+        return self.metrics("text", surprisal, text_bytes) | by_position
 
     def generate(
         self,

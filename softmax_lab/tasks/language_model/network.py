@@ -14,7 +14,6 @@ from softmax_lab.errors import require
 from softmax_lab.heads.base import Head
 from softmax_lab.models import BODIES
 from softmax_lab.models.body import Body, check_body
-from softmax_lab.models.causal_transformer import CausalTransformer
 from softmax_lab.models.inputs import INPUT_LAYERS, Embedding, InputLayer
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
 from softmax_lab.tasks.model_setup import build_model, model_variants
@@ -65,11 +64,9 @@ class Network:
         self, params: Params, ids: Any, carry: Any
     ) -> tuple[Float[Array, "batch length dim"], Any]:
         """`hidden`, compiled. A transformer also takes a `Cache` as its carry, and uses it up."""
-        if not isinstance(self.body, CausalTransformer):
-            return _hidden(self, params, ids, carry)
-        inputs = _embed(self.input_layer, params["input"], ids)
-        hidden, cache = self.body.infer(params["body"], inputs, carry or None)
-        return hidden, cache or carry
+        return self.body.infer(
+            params["body"], _embed(self.input_layer, params["input"], ids), carry
+        )
 
     def decode(
         self, params: Params, ids: Int[Array, "batch window"], carry: Any
@@ -105,9 +102,6 @@ class Network:
         input_grads = input_pullback(inputs_grad)
         input_grads = optim.add(input_grads, shared) if shared else input_grads
         return loss, {"input": input_grads, "body": body_grads, "head": head_grads}, carry
-
-
-_hidden = jax.jit(Network.hidden)
 
 
 @jax.jit

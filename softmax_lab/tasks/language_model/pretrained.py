@@ -15,7 +15,7 @@ from softmax_lab.heads.full import Full, Smoothed
 from softmax_lab.models.pretrained import Pretrained
 from softmax_lab.tasks import stored_head
 from softmax_lab.tasks.config import read_settings
-from softmax_lab.tasks.language_model import saved_runs
+from softmax_lab.tasks.language_model import restoring
 from softmax_lab.tasks.language_model.network import Network
 from softmax_lab.tasks.language_model.public_tokenizer import tokenizer_of
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
@@ -70,9 +70,7 @@ def inherit(
         return params if network.head.tieable else {k: params[k] for k in ("input", "body")}
 
     # A mistake in the model's options is found from the shapes alone, before any download.
-    published = jax.eval_shape(
-        saved_runs.body_init(_published(settings, public)), jax.random.key(0)
-    )
+    published = jax.eval_shape(restoring.body_init(_published(settings, public)), jax.random.key(0))
     _fitted_body(published, settings, public)
     return lambda: read(public.weights(np.asarray))
 
@@ -91,4 +89,4 @@ def _published(settings: LanguageModelSettings, public: Pretrained) -> LanguageM
 
 
 def _fitted_body(params: Params, settings: LanguageModelSettings, public: Pretrained) -> Params:
-    return saved_runs.fitted_body(params, _published(settings, public), settings)
+    return restoring.fitted_body(params, _published(settings, public), settings)

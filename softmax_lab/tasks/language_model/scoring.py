@@ -21,7 +21,7 @@ _LENGTH_STEP = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Surprise:
+class Surprisal:
     """For each word, how often a text holds it and the sum of −log p over those places.
 
     `positions` holds the same for each place in the window. It is None for a body to which that
@@ -30,7 +30,7 @@ class Surprise:
 
     counts: np.ndarray
     nats: np.ndarray
-    positions: "Surprise | None" = None
+    positions: "Surprisal | None" = None
 
     def perplexity(self, words: slice | np.ndarray = slice(None)) -> float:
         """The perplexity over the places that hold one of these words."""
@@ -40,7 +40,7 @@ class Surprise:
     def by_rank(self, training_counts: np.ndarray) -> dict[int, float]:
         """The perplexity of the 10 commonest words, of the next 90, and so on, by last rank."""
         ranked = np.argsort(-training_counts, kind="stable")
-        return Surprise(self.counts[ranked], self.nats[ranked])._in_bands(10, first=10)
+        return Surprisal(self.counts[ranked], self.nats[ranked])._in_bands(10, first=10)
 
     def by_position(self) -> dict[int, float]:
         """The perplexity after 1 token of a window, after 2, after 3 to 4, 5 to 8 and so on."""
@@ -60,12 +60,12 @@ class Surprise:
 
 def measure(
     network: Network, params: Params, tokens: np.ndarray, context: int, tokenizer: Tokenizer
-) -> Surprise:
+) -> Surprisal:
     """Predicts each token once, in windows of `context`. An end of text stands before the first."""
     body, size, longest = network.body, network.head.vocab_size, min(context, len(tokens))
     has_state = jax.tree.leaves(jax.eval_shape(lambda: body.initial_carry(1)))
-    positions = Surprise(np.zeros(longest, np.int64), np.zeros(longest))
-    found = Surprise(
+    positions = Surprisal(np.zeros(longest, np.int64), np.zeros(longest))
+    found = Surprisal(
         np.zeros(size, np.int64), np.zeros(size), None if has_state or body.history else positions
     )
     read = _by_transformer if isinstance(body, CausalTransformer) else _by_any_body

@@ -20,7 +20,7 @@ from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
 from softmax_lab.models.pretrained import Pretrained
 from softmax_lab.tasks import stored_head
-from softmax_lab.tasks.language_model import pretrained, saved_runs, warm_start, windows
+from softmax_lab.tasks.language_model import pretrained, restoring, warm_start, windows
 from softmax_lab.tasks.language_model.inference import LanguageModel
 from softmax_lab.tasks.language_model.network import Network, assemble, fill_variants, make_body
 from softmax_lab.tasks.language_model.public_tokenizer import tokenizer_of
@@ -50,8 +50,8 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
     )
     inherited: Callable[[], Params] | None = None
     if history.resumed:
-        vocabulary = saved_runs.vocabulary(history.resumed)
-        network = saved_runs.network(history.resumed, vocabulary)
+        vocabulary = restoring.vocabulary(history.resumed)
+        network = restoring.network(history.resumed, vocabulary)
     else:
         vocabulary = corpus.vocabulary
         if settings.init_from:
@@ -138,12 +138,12 @@ def _kept(settings: LanguageModelSettings, history: History) -> SubwordTokenizer
     if not earlier and settings.init_from and wanted:
         other = history.open_run(settings.init_from)
         earlier = other if _learnt_by(other) == wanted else None
-    kept = saved_runs.tokenizer(earlier) if earlier else None
+    kept = restoring.tokenizer(earlier) if earlier else None
     return kept if isinstance(kept, SubwordTokenizer) else None
 
 
 def _learnt_by(saved: SavedRun) -> str | None:
-    return tokenizer_names.fill(saved_runs.settings(saved).data.tokenizer)
+    return tokenizer_names.fill(restoring.settings(saved).data.tokenizer)
 
 
 def _new_network(
@@ -170,7 +170,7 @@ def _new_network(
     if public and not settings.freeze_body:  # On a frozen body, the head is all there is to train.
         form = pretrained.form_of_head(public, head)
         if settings.init_from:
-            theirs = saved_runs.form_of_head(history.open_run(settings.init_from))
+            theirs = restoring.form_of_head(history.open_run(settings.init_from))
             form = {key: form[key] and theirs[key] for key in form}
     network = assemble(settings, vocabulary.words, body, head, **form)
     if not settings.init_from:
@@ -191,10 +191,10 @@ def _row_sharded(settings: LanguageModelSettings, network: Network) -> tuple[tup
 
 def _evaluate(model: LanguageModel, corpus: Corpus, seed: int, final: bool) -> Evaluation:
     scalars, images = model.diagnose(corpus.valid)
-    scalars["valid/perplexity"] = model.surprise(corpus.valid).perplexity()
+    scalars["valid/perplexity"] = model.surprisal(corpus.valid).perplexity()
     if not final:
         return Evaluation(scalars, images=images)
-    test = model.surprise(corpus.test)
+    test = model.surprisal(corpus.test)
     curves = {"perplexity_by_rank": test.by_rank(corpus.counts), BY_POSITION: test.by_position()}
     return Evaluation(
         scalars | model.metrics("test", test, corpus.test_bytes),

@@ -10,7 +10,7 @@ import numpy as np
 from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
 from softmax_lab.tasks import paths, stored_head
-from softmax_lab.tasks.language_model import saved_runs
+from softmax_lab.tasks.language_model import restoring
 from softmax_lab.tasks.language_model.network import Network
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
 from softmax_lab.tasks.task import Params, SavedRun
@@ -18,7 +18,7 @@ from softmax_lab.tasks.task import Params, SavedRun
 
 def word_vectors(saved: SavedRun, vocabulary: Vocabulary) -> np.ndarray:
     """The earlier run's input embedding of each word, and its `<unk>` for a word that it lacks."""
-    theirs, unknown = saved_runs.vocabulary(saved).ids, saved_runs.tokenizer(saved).unknown
+    theirs, unknown = restoring.vocabulary(saved).ids, restoring.tokenizer(saved).unknown
     ids = [theirs.get(word, unknown) for word in vocabulary.words]
     require(
         None not in ids,
@@ -41,13 +41,13 @@ def inherit(
     one row a word also take over each other's weights, unless the aim is to fit a new head to a
     frozen body.
     """
-    theirs, size = saved_runs.vocabulary(saved), len(vocabulary)
+    theirs, size = restoring.vocabulary(saved), len(vocabulary)
     require(
         list(theirs.words) == list(vocabulary.words),
         f"The run in init_from has another vocabulary ({len(theirs):,} words; this one has "
         f"{size:,}). Give the data.* settings that it was trained with.",
     )
-    source, earlier = saved_runs.network(saved, theirs), cast(LanguageModelSettings, saved.settings)
+    source, earlier = restoring.network(saved, theirs), cast(LanguageModelSettings, saved.settings)
     params = {part: saved.params[part] for part in ("input", "body")}
     if "embedding" in params["input"]:
         params["input"] = {"embedding": params["input"]["embedding"][:size]}
@@ -80,7 +80,7 @@ def inherit(
 
 def require_same_holdout(saved: SavedRun, settings: LanguageModelSettings, checksum: str) -> None:
     """Refuses to hold out from a corpus what the earlier run may have been trained on."""
-    then, now = saved_runs.settings(saved).data, settings.data
+    then, now = restoring.settings(saved).data, settings.data
     is_same_source = paths.resolved(then.source) == paths.resolved(now.source)
     require(
         then.holdout == now.holdout

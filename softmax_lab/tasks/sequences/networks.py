@@ -26,7 +26,7 @@ _MAX_ONE_HOT = 64
 """Up to this many tokens, a product's gradient is cheaper than a look-up's."""
 
 
-class Embedding(nn.Module):
+class TokenFeatures(nn.Module):
     """A token's vector, plus a linear map of its features. Padding has none."""
 
     vocab_size: int
@@ -61,7 +61,7 @@ class Decoder(nn.Module):
     @nn.compact
     def __call__(self, tokens: Tokens, features: Features, answers: int) -> Logits:
         a = self.architecture
-        x = Embedding(self.vocab_size, a.width, name="embedding")(tokens, features)
+        x = TokenFeatures(self.vocab_size, a.width, name="embedding")(tokens, features)
         hidden, _ = Transformer(a, name="transformer")(x, real=tokens >= 0)
         return Linear(self.classes, hidden.dtype, name="readout")(hidden[:, -answers:])
 
@@ -86,7 +86,7 @@ class SetReader(nn.Module):
             f"model=set_reader gives one answer, not {answers}. Set model=transformer.",
         )
         a = self.architecture
-        items = Embedding(self.vocab_size, a.width, name="embedding")(tokens, features)
+        items = TokenFeatures(self.vocab_size, a.width, name="embedding")(tokens, features)
         items += FeedForward(a, name="items")(items)
         query = self.param("query", nn.initializers.normal(1.0), (a.width,))
         queries = jnp.broadcast_to(query, (len(tokens), 1, a.width))

@@ -17,7 +17,7 @@ from softmax_lab.errors import require
 from softmax_lab.tasks import stored_head
 from softmax_lab.tasks.task import Params, SavedRun, for_host
 from softmax_lab.tasks.translation import packing
-from softmax_lab.tasks.translation.network import Network, assemble, make_body
+from softmax_lab.tasks.translation.network import TranslationNetwork, assemble, make_body
 from softmax_lab.tasks.translation.settings import TranslationSettings
 
 EVALUATION_ROWS = 16
@@ -36,7 +36,7 @@ class Vocabularies(NamedTuple):
         return [(self.source.encode([*s, END]), self.target.encode([*t, END])) for s, t in pairs]
 
 
-def read_run(saved: SavedRun) -> tuple[Vocabularies, Network]:
+def read_run(saved: SavedRun) -> tuple[Vocabularies, TranslationNetwork]:
     """A run's words, and its network with the very tables that it was trained with."""
     require(
         isinstance(saved.settings, TranslationSettings),
@@ -56,7 +56,7 @@ class Translator:
         self,
         settings: TranslationSettings,
         words: Vocabularies,
-        network: Network,
+        network: TranslationNetwork,
         params: Params,
     ) -> None:
         head, head_params = network.head.for_inference(params["head"])
@@ -143,6 +143,6 @@ def _compiled(method: Any, *static: int) -> Any:
     return jax.jit(lambda *arguments: for_host(method(*arguments)), static_argnums=static)
 
 
-_log_probs = _compiled(Network.log_probs)
-_translate = _compiled(Network.translate, 4, 5)
-_diagnose = _compiled(Network.diagnose)
+_log_probs = _compiled(TranslationNetwork.log_probs)
+_translate = _compiled(TranslationNetwork.translate, 4, 5)
+_diagnose = _compiled(TranslationNetwork.diagnose)

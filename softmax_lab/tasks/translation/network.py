@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from softmax_lab.heads.base import Head
-from softmax_lab.models.encoder_decoder import MODELS, EncoderDecoder, Layout
+from softmax_lab.models.encoder_decoder import MODELS, EncoderDecoder, Packing
 from softmax_lab.models.inputs import Embedding
 from softmax_lab.models.probes import require_members
 from softmax_lab.tasks.model_setup import build_model
@@ -20,7 +20,7 @@ from softmax_lab.tasks.translation.settings import TranslationSettings
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Network:
+class TranslationNetwork:
     """Its parameters are `{"source": ..., "target": ..., "body": ..., "head": ...}`."""
 
     source: Embedding
@@ -31,7 +31,7 @@ class Network:
     def init(self, key: PRNGKeyArray) -> Params:
         """Fresh parameters."""
         keys, one = jax.random.split(key, 4), jnp.ones((1, 1), jnp.int32)
-        sentence = jnp.zeros((1, 1, self.head.dim)), Layout(one, one)
+        sentence = jnp.zeros((1, 1, self.head.dim)), Packing(one, one)
         return {
             "source": self.source.init(keys[0]),
             "target": self.target.init(keys[1]),
@@ -65,7 +65,7 @@ class Network:
         return loss, tables | {"body": body_grads, "head": head_grads}
 
     def translate(
-        self, params: Params, ids: Int[Array, "batch length"], layout: Layout, beam: int, end: int
+        self, params: Params, ids: Int[Array, "batch length"], layout: Packing, beam: int, end: int
     ) -> Int[Array, "batch longer"]:
         """The best translation found for the one sentence in each row, padded with `end`."""
         source, _ = self.source.embed(params["source"], ids)
@@ -83,7 +83,7 @@ class Network:
         cache = self.body.empty_cache(len(ids) * beam, length)
         return beam_search(step, cache, limits, beam_size=beam, length=length, end=end)
 
-    def diagnose(self, params: Params, ids: Array, layout: Layout) -> tuple[dict, dict]:
+    def diagnose(self, params: Params, ids: Array, layout: Packing) -> tuple[dict, dict]:
         """The scalars and images of the encoder's attention."""
         source, _ = self.source.embed(params["source"], ids)
         diagnose = getattr(self.body, "diagnose", None)
@@ -99,12 +99,12 @@ def make_body(settings: TranslationSettings) -> EncoderDecoder:
     return build_model(MODELS, settings, check=lambda body: require_members(body, *members))
 
 
-def assemble(body: EncoderDecoder, source_words: int, head: Head) -> Network:
+def assemble(body: EncoderDecoder, source_words: int, head: Head) -> TranslationNetwork:
     """Joins the parts. Embeddings start at 1/√width, and the body multiplies them by √width."""
     source, target = (
         Embedding(size, head.dim, head.dim**-0.5) for size in (source_words, head.vocab_size)
     )
-    return Network(source, target, head, body)
+    return TranslationNetwork(source, target, head, body)
 
 
 def _longest(source_length: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from softmax_lab.models.encoder_decoder import Layout
+from softmax_lab.models.encoder_decoder import Packing
 
 SHORTEST_ROW = 64
 _OPEN_ROWS = 32
@@ -20,10 +20,10 @@ class Rows(NamedTuple):
     """Packed pairs. `target` is −1 at padding, and `previous` is what the decoder reads."""
 
     source: Ids
-    sources: Layout
+    sources: Packing
     previous: Ids
     target: Ids
-    targets: Layout
+    targets: Packing
 
     def target_tokens(self) -> Any:
         """How many tokens the loss is a mean over."""
@@ -52,7 +52,7 @@ def pack(pairs: Sequence[IdPair], *, multiple: int = 1) -> Rows:
     return Rows(source, sources, previous, np.where(targets.segments > 0, target, -1), targets)
 
 
-def lay_out(rows: Sequence[Sequence[np.ndarray]], length: int) -> tuple[np.ndarray, Layout]:
+def lay_out(rows: Sequence[Sequence[np.ndarray]], length: int) -> tuple[np.ndarray, Packing]:
     """Each row's sentences one after another, padded with id 0."""
     ids, segments, positions = np.zeros((3, len(rows), length), np.int32)
     for row, sentences in enumerate(rows):
@@ -60,4 +60,4 @@ def lay_out(rows: Sequence[Sequence[np.ndarray]], length: int) -> tuple[np.ndarr
         for segment, sentence in enumerate(sentences, start=1):
             own = row, slice(start, start := start + len(sentence))
             ids[own], segments[own], positions[own] = sentence, segment, range(len(sentence))
-    return ids, Layout(segments, positions)
+    return ids, Packing(segments, positions)

@@ -17,7 +17,7 @@ from softmax_lab.tasks.model_setup import model_variants
 from softmax_lab.tasks.task import Evaluation, History, Params, SavedRun, Task
 from softmax_lab.tasks.translation import inference, packing
 from softmax_lab.tasks.translation.inference import Translator, Vocabularies
-from softmax_lab.tasks.translation.network import Network, assemble, make_body
+from softmax_lab.tasks.translation.network import TranslationNetwork, assemble, make_body
 from softmax_lab.tasks.translation.settings import TranslationSettings
 
 
@@ -81,11 +81,13 @@ def build(settings: TranslationSettings, history: History) -> Task:
     )
 
 
-def _shapes(network: Network) -> Any:
+def _shapes(network: TranslationNetwork) -> Any:
     return jax.eval_shape(network.init, jax.random.key(0))
 
 
-def _inherit(saved: SavedRun, words: Vocabularies, network: Network) -> tuple[Network, Params]:
+def _inherit(
+    saved: SavedRun, words: Vocabularies, network: TranslationNetwork
+) -> tuple[TranslationNetwork, Params]:
     their_words, theirs = inference.read_run(saved)
     require(
         all(list(a.words) == list(b.words) for a, b in zip(words, their_words, strict=True)),

@@ -13,7 +13,7 @@ from softmax_lab.tasks.language_model import LanguageModel, LanguageModelSetting
 from softmax_lab.tasks.settings import AttentionSettings
 from softmax_lab.tasks.stored_head import is_same
 from softmax_lab.tasks.task import History, SavedRun
-from softmax_lab.training.saved_run import open_run
+from softmax_lab.training.trained import open_run
 
 KEY = jax.random.key(0)
 TINY = {"model": "lstm(width=6, layers=1)", "head": "full", "batch_size": 2, "context": 4}
@@ -197,13 +197,13 @@ def test_the_frequency_bands_multiply_up_to_the_whole_perplexity():
     run = saved(vocab_size=120)
     tokens = np.array([0, 9, 10, 99, 100, 119, 5], np.int32)
     model = LanguageModel.from_run(run)
-    surprise = model.surprise(tokens)
-    bands = surprise.by_rank(-np.arange(len(surprise.counts)))
+    surprisal = model.surprisal(tokens)
+    bands = surprisal.by_rank(-np.arange(len(surprisal.counts)))
     assert list(bands) == [10, 100, 120]
     whole = (bands[10] ** 3 * bands[100] ** 2 * bands[120] ** 2) ** (1 / 7)
-    assert surprise.perplexity() == pytest.approx(whole)
+    assert surprisal.perplexity() == pytest.approx(whole)
     # The LSTM's state is carried, so the window's length changes nothing.
-    assert model.surprise(tokens, 10**30).perplexity() == pytest.approx(whole, rel=1e-5)
+    assert model.surprisal(tokens, 10**30).perplexity() == pytest.approx(whole, rel=1e-5)
 
 
 def test_an_open_head_labels_its_perplexity_an_upper_bound():

@@ -13,10 +13,9 @@ from softmax_lab.models.encoder_decoder import transformer
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.translation import Translator, packing
 from softmax_lab.tasks.translation.inference import bleu
-from softmax_lab.tasks.translation.network import Network, assemble
-from softmax_lab.training.evaluation import evaluate
+from softmax_lab.tasks.translation.network import TranslationNetwork, assemble
 from softmax_lab.training.microbatches import accumulated
-from softmax_lab.training.saved_run import open_run
+from softmax_lab.training.trained import evaluate, open_run
 
 NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
 KEY = jax.random.key(0)
@@ -37,7 +36,7 @@ def small_network(scaling="sqrt_d", positions="sinusoidal", head="full", layers=
     return network, jax.tree.map(lambda leaf: np.float32(rng.normal(0, 0.5, leaf.shape)), shapes)
 
 
-log_probs = jax.jit(Network.log_probs)
+log_probs = jax.jit(TranslationNetwork.log_probs)
 
 
 def test_packing_keeps_each_pair_once_and_wastes_little():

@@ -25,12 +25,12 @@ PerToken = Float[Array, " tokens"]
 class Draw(NamedTuple):
     """A word from each of one or more parts of the vocabulary, side by side along the last axis.
 
-    A part's `bid` is the log of its tempered mass relative to its `peak`, plus Gumbel noise.
+    `perturbed_mass` is the log of a part's tempered mass relative to its `peak`, plus Gumbel noise.
     """
 
     ids: Array
     peak: Array
-    bid: Array
+    perturbed_mass: Array
 
 
 def draw(scorers: Sequence[WordScorer], tokens: Any, key: PRNGKeyArray, temperature: Any) -> Draw:
@@ -45,30 +45,30 @@ def draw(scorers: Sequence[WordScorer], tokens: Any, key: PRNGKeyArray, temperat
         peak = jnp.maximum(old_peak, peaks.max(axis=0))
         log_masses = jnp.log(streaming.sum_exp(tempered(groups - peaks[:, None], temperature), 1))
         noise = gumbel(jax.random.fold_in(group_key, offset + chunk.first), peaks)
-        bids = tempered(peaks - peak, temperature) + (temperature > 0) * noise
-        bids += jnp.where((temperature > 0) | (log_masses == -jnp.inf), log_masses, 0)
-        group, bid = lax.argmax(bids, 0, jnp.int32), bids.max(axis=0)
+        perturbed = tempered(peaks - peak, temperature) + (temperature > 0) * noise
+        perturbed += jnp.where((temperature > 0) | (log_masses == -jnp.inf), log_masses, 0)
+        group, perturbed_mass = lax.argmax(perturbed, 0, jnp.int32), perturbed.max(axis=0)
         best += tempered(old_peak - peak, temperature)
-        wins = bid > best
+        wins = perturbed_mass > best
         kept = jnp.where(wins[:, None], groups[group, :, jnp.arange(tokens)], kept)
         kept_start = jnp.where(wins, offset + chunk.start + size * group, kept_start)
-        return peak, jnp.maximum(bid, best), kept, kept_start
+        return peak, jnp.maximum(perturbed_mass, best), kept, kept_start
 
     zeros, _ = varying_alike((streaming.zeros(scorers, tokens), (key, jnp.asarray(temperature))))
     lowest, nothing = (jnp.full_like(zeros, x) for x in (jnp.finfo(zeros.dtype).min, -jnp.inf))
     kept = jnp.full_like(zeros, -jnp.inf, shape=(tokens, size))
     state = lowest, nothing, kept, jnp.zeros_like(zeros, jnp.int32)
-    peak, bid, scores, start = streaming.fold(step, state, scorers, tokens)
+    peak, perturbed_mass, scores, start = streaming.fold(step, state, scorers, tokens)
     places = start + categorical(word_key, scores, zeros + temperature)
     ids = places if scorers[0].ids is None else streaming.all_ids(scorers)[places]
-    return Draw(ids[:, None], peak[:, None], bid[:, None])
+    return Draw(ids[:, None], peak[:, None], perturbed_mass[:, None])
 
 
 def winner(drawn: Draw, temperature: PerToken) -> Int[Array, " tokens"]:
-    """The word of the part with the highest bid."""
+    """The word of the part with the highest perturbed mass."""
     gaps = drawn.peak - drawn.peak.max(axis=1, keepdims=True)
-    bids = drawn.bid + tempered(gaps, temperature[:, None])
-    return jnp.take_along_axis(drawn.ids, bids.argmax(axis=1, keepdims=True), axis=1)[:, 0]
+    perturbed = drawn.perturbed_mass + tempered(gaps, temperature[:, None])
+    return jnp.take_along_axis(drawn.ids, perturbed.argmax(axis=1, keepdims=True), axis=1)[:, 0]
 
 
 def among_best(

@@ -1,19 +1,51 @@
-"""Shows the warnings of our code and of JAX as one plain line each. It loads no JAX itself."""
+"""What a command sets for its whole process: the allocator, JAX's cache, and how warnings look."""
 
 import contextlib
+import ctypes
 import logging
+import os
+import platform
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 
-from softmax_lab.training.terminal import say
+import platformdirs
+
+from softmax_lab.terminal import say
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """Tells glibc to reuse large blocks. Call it before JAX starts its threads.
+
+    By default a block over 32 MB goes back to the kernel when it is freed, so each step pays a page
+    fault for every 4 kB of XLA's temporaries. It holds for the whole process, so the commands call
+    this and the library does not.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
+        mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas cannot hold a block over 64 MB.
+
+
+def configure_libraries() -> None:
+    """Turns JAX's compile cache on and its notices off, unless the user has chosen otherwise."""
+    cache = platformdirs.user_cache_path("softmax_lab")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # With that cache JAX turns on XLA's own for a GPU, to which a failed write is fatal.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
 
 _BACK_ENDS = "jax._src.xla_bridge"
 """The logger through which JAX says that it found an accelerator and goes on without it."""
 
 
 @contextlib.contextmanager
-def as_lines() -> Iterator[None]:
+def warnings_as_lines() -> Iterator[None]:
     """Within this context, each warning is shown once, and none is an error."""
     shown: set[str] = set()
 

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from softmax_lab.heads.kernels import drawing, routing, selection, tiling
-from softmax_lab.heads.kernels.blocks import Block, block_scores, shared_scores
-from softmax_lab.heads.kernels.exclusion import Exclusion
+from softmax_lab.heads.kernels import routing, tiling
+from softmax_lab.heads.kernels.blocks import LogitBlock, block_scores, shared_scores
 from softmax_lab.heads.kernels.sharding import varying_alike
+from softmax_lab.heads.prediction import drawing, selection
+from softmax_lab.heads.prediction.exclusion import Exclusion
 
 SHARED_LEVELS = 9
 """So many levels below the root are scored for all tokens by one matrix product."""
@@ -79,7 +80,7 @@ class Shape(NamedTuple):
         return lax.fori_loop(0, self.depth - 1, up, leaves, unroll=32)
 
 
-def sample(shape: Shape, nodes: Block, key: PRNGKeyArray) -> Int[Array, " tokens"]:
+def sample(shape: Shape, nodes: LogitBlock, key: PRNGKeyArray) -> Int[Array, " tokens"]:
     """A leaf for each token, reached by turning right with probability σ(z) at each node."""
     tokens = nodes.features.shape[0]
     like = jnp.zeros((2, shape.depth, tokens), nodes.features.dtype)
@@ -114,7 +115,7 @@ class _Search(NamedTuple):
         return (self.row_peaks >= threshold) & (self.row_peaks > -jnp.inf)
 
 
-def top_k(shape: Shape, nodes: Block, k: int, exclusion: Exclusion) -> selection.Found:
+def top_k(shape: Shape, nodes: LogitBlock, k: int, exclusion: Exclusion) -> selection.Found:
     """The k likeliest leaves, by a beam search that comes back to what it has set aside.
 
     A step takes the top row off each token's stack. It keeps the row's leaves if they are among the
@@ -169,7 +170,7 @@ def top_k(shape: Shape, nodes: Block, k: int, exclusion: Exclusion) -> selection
 
 
 def _shared_levels(
-    shape: Shape, nodes: Block, child: Child, levels: int
+    shape: Shape, nodes: LogitBlock, child: Child, levels: int
 ) -> tuple[Float[Array, "tokens frontier"], Int[Array, " frontier"]]:
     """The log-probabilities of the 2^levels nodes that lie so many levels down, and those nodes.
 

@@ -14,11 +14,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from softmax_lab.heads.kernels import drawing, ranking, selection, streaming, token_tiles
-from softmax_lab.heads.kernels.exclusion import Exclusion
+from softmax_lab.heads.kernels import streaming
 from softmax_lab.heads.kernels.routing import largest_in_batch
 from softmax_lab.heads.kernels.sharding import varying_alike
 from softmax_lab.heads.kernels.streaming import WordScorer
+from softmax_lab.heads.prediction import drawing, ranking, selection, token_tiles
+from softmax_lab.heads.prediction.exclusion import Exclusion
 
 SEARCH_TOKENS = 64
 """Tokens in one pruned search, which takes as long as its hardest token needs."""
@@ -47,7 +48,7 @@ class Shortcuts(NamedTuple):
     candidates: Callable[..., selection.Best] | None = None
 
 
-class Kind(enum.Enum):
+class TemperatureKind(enum.Enum):
     """The temperatures that may each be sampled in a way of their own."""
 
     ZERO = enum.auto()
@@ -55,15 +56,15 @@ class Kind(enum.Enum):
     OTHER = enum.auto()
 
 
-def kinds_of(head: Any, temperature: Any, k: int | None, top_p: Any) -> frozenset[Kind]:
+def kinds_of(head: Any, temperature: Any, k: int | None, top_p: Any) -> frozenset[TemperatureKind]:
     """The kinds of temperature that may occur, so that no other way need be compiled.
 
     The kinds that have no shortcut come together, so that one program serves them all.
     """
     if k is not None or not isinstance(temperature, np.ndarray) or not temperature.size:
-        return frozenset(Kind)
+        return frozenset(TemperatureKind)
     found = frozenset(kind for kind, rows in _by_kind(temperature).items() if rows.any())
-    alike = frozenset(Kind) - _kinds_with_a_shortcut(head, top_p)
+    alike = frozenset(TemperatureKind) - _kinds_with_a_shortcut(head, top_p)
     return found | alike if found & alike else found
 
 
@@ -81,7 +82,7 @@ def sample(
     temperature: PerToken,
     k: int | None,
     top_p: PerToken | None,
-    kinds: frozenset[Kind],
+    kinds: frozenset[TemperatureKind],
 ) -> Ids:
     """One word for each token."""
     params, hidden, temperature, top_p = lax.stop_gradient((params, hidden, temperature, top_p))
@@ -99,10 +100,12 @@ def sample(
     if k is not None:
         return among_best(k)
     shortcuts = {
-        Kind.ZERO: functools.partial(among_best, 1),
-        Kind.ONE: functools.partial(_descend, head, params, hidden, key),
+        TemperatureKind.ZERO: functools.partial(among_best, 1),
+        TemperatureKind.ONE: functools.partial(_descend, head, params, hidden, key),
     }
-    ways: dict[Kind, Callable[[], Array]] = dict.fromkeys(Kind, over_all_words)
+    ways: dict[TemperatureKind, Callable[[], Array]] = dict.fromkeys(
+        TemperatureKind, over_all_words
+    )
     ways |= {kind: shortcuts[kind] for kind in _kinds_with_a_shortcut(head, top_p)}
 
     rows_by_way: dict[Callable[[], Array], Array] = {}
@@ -224,15 +227,22 @@ def _nucleus_sample(
     return token_tiles.in_tiles(draw, None, (hidden, temperature, top_p), tile)
 
 
-def _by_kind(temperature: Any) -> dict[Kind, Any]:
+def _by_kind(temperature: Any) -> dict[TemperatureKind, Any]:
     is_zero, is_one = temperature <= 0, temperature == 1
-    return {Kind.ZERO: is_zero, Kind.ONE: is_one, Kind.OTHER: ~(is_zero | is_one)}
+    return {
+        TemperatureKind.ZERO: is_zero,
+        TemperatureKind.ONE: is_one,
+        TemperatureKind.OTHER: ~(is_zero | is_one),
+    }
 
 
-def _kinds_with_a_shortcut(head: Any, top_p: Any) -> set[Kind]:
+def _kinds_with_a_shortcut(head: Any, top_p: Any) -> set[TemperatureKind]:
     """A search finds the greedy word, and a descent draws from the distribution as it is."""
     shortcuts = head._prediction_shortcuts()
-    ways = {Kind.ZERO: shortcuts.search, Kind.ONE: shortcuts.descend if top_p is None else None}
+    ways = {
+        TemperatureKind.ZERO: shortcuts.search,
+        TemperatureKind.ONE: shortcuts.descend if top_p is None else None,
+    }
     return {kind for kind, way in ways.items() if way is not None}
 
 

@@ -16,10 +16,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from softmax_lab import online_softmax
-from softmax_lab.heads.kernels import drawing, routing, selection, tiling
-from softmax_lab.heads.kernels.blocks import Block, block_scores, centered
-from softmax_lab.heads.kernels.exclusion import Exclusion
+from softmax_lab.heads.kernels import routing, tiling
+from softmax_lab.heads.kernels.blocks import LogitBlock, block_scores, centered
 from softmax_lab.heads.kernels.sharding import varying_alike
+from softmax_lab.heads.prediction import drawing, selection
+from softmax_lab.heads.prediction.exclusion import Exclusion
 
 FEWEST_WORDS = 2**13
 """In a smaller vocabulary, the rounds of a search take longer than to score every word."""
@@ -62,7 +63,7 @@ def _over_pieces(
 
 
 def _piece_logits(
-    words: Block, owners: Array, starts: Array, stops: Array
+    words: LogitBlock, owners: Array, starts: Array, stops: Array
 ) -> Float[Array, "pieces rows"]:
     """The owners' logits of the pieces that begin at `starts`, with −∞ from the row `stops` on."""
     rows = starts[:, None] + jnp.arange(PIECE_ROWS)
@@ -71,12 +72,12 @@ def _piece_logits(
     return jnp.where(is_real, block_scores(own, jnp.where(is_real, rows, 0)), -jnp.inf)
 
 
-def _at_once(limits: tiling.Limits, words: Block, classes: int) -> int:
+def _at_once(limits: tiling.Limits, words: LogitBlock, classes: int) -> int:
     """Pieces in one turn: no more than the whole table has."""
     return min(limits.class_pieces, words.rows // PIECE_ROWS + classes)
 
 
-def _centered(words: Block, bounds: Array) -> Block:
+def _centered(words: LogitBlock, bounds: Array) -> LogitBlock:
     """`blocks.centered`, which reads every bias, unless a look at each class shows no need."""
     assert words.bias is not None
     largest = words.bias[bounds[:-1]].max().astype(words.features.dtype)
@@ -89,7 +90,10 @@ def _centered(words: Block, bounds: Array) -> Block:
 
 
 def sample(
-    words: Block, bounds: Int[Array, " bounds"], classes: Int[Array, " tokens"], key: PRNGKeyArray
+    words: LogitBlock,
+    bounds: Int[Array, " bounds"],
+    classes: Int[Array, " tokens"],
+    key: PRNGKeyArray,
 ) -> Int[Array, " tokens"]:
     """A row of each token's class: a piece by its mass, and then a row of that piece."""
     words, tokens = _centered(words, bounds), classes.shape[0]
@@ -103,11 +107,11 @@ def sample(
         # Masses are relative to the class's largest logit so far, which could swamp the noise.
         peak = old_peak.at[owners].max(online_softmax.peak_of(logits, axis=1))
         log_masses = jax.nn.logsumexp(logits - peak[owners, None], axis=1)
-        bids = log_masses + drawing.gumbel(jax.random.fold_in(piece_key, turn), log_masses)
-        best = (best + (old_peak - peak)).at[owners].max(bids)
-        wins = (bids == best[owners]) & (bids > -jnp.inf)
+        noisy_masses = log_masses + drawing.gumbel(jax.random.fold_in(piece_key, turn), log_masses)
+        best = (best + (old_peak - peak)).at[owners].max(noisy_masses)
+        wins = (noisy_masses == best[owners]) & (noisy_masses > -jnp.inf)
         # Two pieces may tie, and then the row and the logits must come from the same one.
-        places = jnp.where(wins, jnp.arange(len(bids)), -1)
+        places = jnp.where(wins, jnp.arange(len(noisy_masses)), -1)
         winners = jnp.full_like(best, -1, places.dtype).at[owners].max(places)
         return (
             peak,
@@ -141,7 +145,7 @@ class _Search(NamedTuple):
 
 
 def top_k(
-    words: Block,
+    words: LogitBlock,
     bounds: Int[Array, " bounds"],
     largest_class: int,
     ids: Int[Array, " words"],
@@ -204,7 +208,7 @@ def top_k(
 
 
 def _within_classes(
-    words: Block,
+    words: LogitBlock,
     bounds: Int[Array, " bounds"],
     classes: Int[Array, "tokens chosen"],
     class_log_probs: Float[Array, "tokens chosen"],

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 from softmax_lab import online_softmax
 from softmax_lab.chunks import Chunk
 from softmax_lab.heads.kernels import streaming
-from softmax_lab.heads.kernels.exclusion import Exclusion
 from softmax_lab.heads.kernels.sharding import varying_alike
 from softmax_lab.heads.kernels.streaming import WordScorer
+from softmax_lab.heads.prediction.exclusion import Exclusion
 
 Best = tuple[Float[Array, "tokens k"], Int[Array, "tokens k"]]
 

@@ -8,14 +8,10 @@ import numpy as np
 import pytest
 
 import softmax_lab
-from softmax_lab.attention import SCALINGS
 from softmax_lab.cli.main import execute, parse
 from softmax_lab.errors import InputError
-from softmax_lab.training import fingerprints
-from softmax_lab.training.evaluation import evaluate
 from softmax_lab.training.run_folder import RunFolder
-from softmax_lab.training.saved_run import open_run
-from softmax_lab.variants import Registry
+from softmax_lab.training.trained import evaluate, open_run
 from tests import toy_task
 from tests.toy_task import contents, edit, train
 
@@ -153,16 +149,18 @@ def test_a_run_does_not_go_on_with_other_code(tmp_path, capsys):
     assert (code, messages.startswith("Warning: The file mine.py")) == (0, True)
 
 
-def test_a_users_variant_is_not_replaced_by_a_later_built_in_one_of_its_name(monkeypatch, tmp_path):
-    registry = Registry("scaling", {}, later={"newer": SCALINGS.function("log_n")})
-    monkeypatch.setattr("softmax_lab.attention.SCALINGS", registry)
-    filled, folder = {"attention.scaling": "newer"}, RunFolder(tmp_path)
-    released = {"variants": filled}
-    built_in = {"variants": filled, "own_variants": fingerprints.own_variants(filled)}
-    fingerprints.require_same_variants(folder, built_in)
-    with pytest.raises(InputError, match=r"used your own attention\.scaling=newer"):
-        fingerprints.require_same_variants(folder, released)
-    registry.register("newer", SCALINGS.function("sqrt_d"))
-    fingerprints.require_same_variants(folder, released)
-    with pytest.raises(InputError, match="used the built-in"):
-        fingerprints.require_same_variants(folder, built_in)
+def test_a_name_keeps_the_meaning_that_it_had_in_training(finished, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("softmax_lab.variants.REPLACED", {"constant"})
+        with pytest.raises(InputError, match="used the built-in constant"):
+            evaluate(finished)
+        assert train(finished.with_name("mine"), steps=1)["replaced_variants"] == ["constant"]
+    with pytest.raises(InputError, match="used your own constant"):
+        evaluate(finished.with_name("mine"))
+
+
+def test_a_name_that_was_not_built_in_yet_was_the_users(finished):
+    filled = RunFolder(finished).summary()["variants"] | {"attention.normalizer": "softpick"}
+    edit(finished / "summary.json", without=["replaced_variants"], variants=filled)
+    with pytest.raises(InputError, match="used your own softpick"):
+        evaluate(finished)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from softmax_lab.heads.kernels import sharding
-from softmax_lab.heads.kernels.blocks import ABSENT, Block, block_scorer, centered
+from softmax_lab.heads.kernels.blocks import ABSENT, LogitBlock, block_scorer, centered
 from softmax_lab.heads.kernels.streaming import WordScorer
 
 Parts = TypeVar("Parts")
@@ -18,7 +18,11 @@ Search = Callable[[list[WordScorer], Any, Any, Array | None], Parts]
 
 
 def search(
-    function: Search[Parts], block: Block, words: int, per_token: Any, placement: sharding.Placement
+    function: Search[Parts],
+    block: LogitBlock,
+    words: int,
+    per_token: Any,
+    placement: sharding.Placement,
 ) -> Parts:
     """`function` over each device's part of the first `words` rows.
 
@@ -30,7 +34,7 @@ def search(
         return function([block_scorer(centered([block], words)[0], words)], tokens, per_token, None)
     token_axes = placement.tokens if tokens % placement.parts(placement.tokens) == 0 else ()
 
-    def on_device(features: Array, per_token: Any, own: Block) -> Parts:
+    def on_device(features: Array, per_token: Any, own: LogitBlock) -> Parts:
         first = own.rows * lax.axis_index(placement.vocab)
         (own,) = centered([own._replace(features=features)], words - first, placement.vocab)
         logits = block_scorer(own, own.rows, first + jnp.arange(own.rows))

@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from softmax_lab.chunks import Chunk
 from softmax_lab.heads.kernels import routing, streaming, tiling
-from softmax_lab.heads.kernels.exclusion import Exclusion
 from softmax_lab.heads.kernels.sharding import varying_alike
 from softmax_lab.heads.kernels.streaming import WordScorer
+from softmax_lab.heads.prediction.exclusion import Exclusion
 
 
 def target_scores(

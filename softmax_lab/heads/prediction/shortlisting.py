@@ -24,10 +24,10 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from softmax_lab.errors import require
-from softmax_lab.heads.kernels import selection, sign_codes, token_tiles
 from softmax_lab.heads.kernels.blocks import BANNED, rows_at
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.sharding import compiled
+from softmax_lab.heads.prediction import selection, sign_codes, token_tiles
 from softmax_lab.heads.tokens import Values, check_hidden, from_rows, to_rows
 
 SAMPLE_WORDS = 2**14

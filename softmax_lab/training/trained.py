@@ -1,0 +1,158 @@
+"""Opens a trained model, to use it or to evaluate it again. No code in its folder is run."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from softmax_lab import tasks
+from softmax_lab.errors import InputError, require
+from softmax_lab.tasks import overrides as overriding
+from softmax_lab.tasks import paths
+from softmax_lab.tasks.config import flatten, read_settings
+from softmax_lab.tasks.language_model import (
+    LanguageModel,
+    LanguageModelSettings,
+    pretrained,
+    restoring,
+)
+from softmax_lab.tasks.language_model.loaded import LoadedModel
+from softmax_lab.tasks.task import BY_POSITION, Evaluation, History, SavedRun, points
+from softmax_lab.terminal import say
+from softmax_lab.training import resuming, run_folder
+from softmax_lab.training.checkpoints import Checkpoint, best_checkpoint, newest_checkpoint
+from softmax_lab.training.memory import explaining_memory
+from softmax_lab.training.run_folder import RunFolder, to_plain
+
+
+def open_run(workdir: str | os.PathLike[str], which: str = "last") -> SavedRun:
+    """The run in a folder, at its newest intact checkpoint (`last`) or at its `best`."""
+    folder = RunFolder.at(workdir)
+    return load_run(folder, *require_checkpoint(folder, which))
+
+
+def require_checkpoint(folder: RunFolder, which: str = "last") -> tuple[dict[str, Any], Checkpoint]:
+    """The summary and the `last` or the `best` checkpoint of a run that must have both."""
+    require(which in ("best", "last"), f"checkpoint must be best or last, not {which!r}.")
+    summary = folder.summary()
+    if summary is None:
+        raise InputError(f"There is no run in {folder.path}. Name a folder that `train` wrote.")
+    if which == "best":
+        if best := best_checkpoint(folder.path):
+            return summary, best
+        raise InputError(
+            f"The run in {folder.path} has no best checkpoint. Language and translation models "
+            "keep one from their first validation on. Use the last checkpoint."
+        )
+    checkpoint = newest_checkpoint(folder.path)
+    if checkpoint is None and summary["step"] and summary["status"] != "diverged":
+        raise InputError(f"The checkpoints of the run in {folder.path} are gone. Restore them.")
+    if checkpoint is None:
+        raise InputError(f"The run in {folder.path} has no checkpoint yet. Train it further first.")
+    return summary, checkpoint
+
+
+def load_run(folder: RunFolder, summary: Mapping[str, Any], checkpoint: Checkpoint) -> SavedRun:
+    """The run at one of its checkpoints. Its settings' paths lead to its files from here."""
+    resuming.require_same_variants(folder, summary)
+    config, written = folder.trained_config(summary), flatten(folder.read("config"))
+    for change in (folder.edit_of_config(config), resuming.changed_import(folder)):
+        if change:
+            say(f"Warning: {change}")
+    for key in (paths.DATA, *paths.HELD_OUT):  # The user may point it at data that has moved.
+        if paths.is_path(key, written.get(key)) and key not in summary["variants"]:
+            config[key] = written[key]
+    found = paths.find(config, folder.path, summary)
+    assets = {name: folder.read(name) for name in summary["assets"]}
+    parts = checkpoint.read("params", "tables")
+    settings = read_settings(config, {**summary["variants"], **found})
+    return SavedRun(settings, parts["params"], summary, assets, parts["tables"])
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    checkpoint: str = "last",
+) -> LoadedModel:
+    """A language model with its tokeniser, to score and generate text. No code of its own is run.
+
+    Args:
+        source: A run folder, a Hugging Face folder of safetensors, or a model's name on that hub.
+            GPT-2, Llama, SmolLM2, Qwen2 and Qwen3 are implemented.
+        overrides: Settings to use in place of the model's own, by dotted key, such as
+            `{"attention.scaling": "log_n"}`. These can change: `context`, `dtype`, `attention.*`
+            and the options under `model` that have no weights.
+        checkpoint: For a run folder, `last`, or `best` for its lowest validation perplexity.
+
+    Raises:
+        ValueError: If there is no such model, or it needs something that is not implemented.
+    """
+    require(
+        overrides is None or hasattr(overrides, "items"),
+        f'overrides must be a dict such as {{"context": 512}}, not a {type(overrides).__name__}.',
+    )
+    folder = RunFolder.at(source).path
+    if os.path.exists(folder / "summary.json"):  # noqa: PTH110 (never raises)
+        saved = open_run(source, checkpoint)
+        restoring.settings(saved)  # It refuses a run of another task.
+    else:
+        require(checkpoint == "last", f"{source} is no run, so it has no checkpoint to choose.")
+        saved = pretrained.as_run(source)
+    return LoadedModel(LanguageModel.from_run(overridden(saved, overrides)))
+
+
+def overridden(saved: SavedRun, overrides: Mapping[str, Any] | None) -> SavedRun:
+    """A run of any task under other settings, with parameters that fit them."""
+    if not overrides:
+        return saved
+    before, after = saved.settings, overriding.changed_settings(saved.settings, overrides)
+    changed = dataclasses.replace(saved, settings=after)
+    if isinstance(before, LanguageModelSettings):  # This needs no corpus.
+        params = saved.params | restoring.fitted_body(saved.params, before, after)
+        return dataclasses.replace(changed, params=params)
+    task = tasks.build(after, History(changed, open_run))
+
+    def init(key: Any) -> Any:
+        replicas = task.replicas
+        return jax.vmap(task.init)(jax.random.split(key, replicas)) if replicas else task.init(key)
+
+    params = overriding.fitted_params(saved.params, init, before, after)
+    return dataclasses.replace(changed, params=params)
+
+
+def evaluate(
+    workdir: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    checkpoint: str = "last",
+) -> dict[str, Any]:
+    """The final evaluation's metrics, from a run's `last` or `best` checkpoint.
+
+    `overrides` are as for `load_model`.
+    """
+    folder = RunFolder.at(workdir)
+    summary, chosen = require_checkpoint(folder, checkpoint)
+    saved = load_run(folder, summary, chosen)
+    with explaining_memory(saved.settings):
+        saved = overridden(saved, overrides)
+        task = resuming.rebuilt_task(saved.settings, History(saved, open_run), folder, summary)
+        found = task.evaluate(jax.device_put(saved.params), True)
+    return _plain(found, chosen.read("tally")["tally"]["diverged_at"] > 0)
+
+
+def evaluate_pretrained(source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The metrics that a run on the corpus of the `data.*` overrides would have before training."""
+    data = {key: value for key, value in overrides.items() if key.startswith("data.")}
+    saved = pretrained.as_run(source, data)
+    with explaining_memory(saved.settings):
+        saved = overridden(saved, {k: v for k, v in overrides.items() if k not in data})
+        task = tasks.build(saved.settings, History(saved, open_run))
+        return _plain(task.evaluate(saved.params, True), diverged=False)
+
+
+def _plain(found: Evaluation, diverged: Any) -> dict[str, Any]:
+    diverged = diverged | run_folder.lacks_a_score(found.scalars)
+    by_position = points(f"test/{BY_POSITION}", found.curves.get(f"test/{BY_POSITION}", {}))
+    return to_plain(run_folder.split_replicas({**found.scalars, **by_position}, diverged)[0])
