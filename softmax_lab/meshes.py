@@ -5,11 +5,25 @@ that out, and only the results need a spec.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
+
+WEIGHTS_AXIS = "weights"
+BATCH_AXES = ("data", WEIGHTS_AXIS)
+"""The lab's mesh axes that split a batch. The second also splits the weights, as in FSDP."""
+
+
+def split_as_a_batch(activations: Any) -> Any:
+    """Where the weights are sharded, tells XLA to gather those and not the activations."""
+    mesh = jax.sharding.get_abstract_mesh()
+    is_ours = set(BATCH_AXES) <= set(mesh.auto_axes)
+    if not is_ours or len(activations) % math.prod(mesh.shape[axis] for axis in BATCH_AXES):
+        return activations
+    return jax.lax.with_sharding_constraint(activations, PartitionSpec(BATCH_AXES))
 
 
 def mesh_of(arrays: Any) -> AbstractMesh:

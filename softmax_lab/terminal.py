@@ -35,7 +35,13 @@ def describe_splits(splits: Mapping[str, Any]) -> str:
         files, tokens = splits[name]["files"], splits[name]["tokens"]
         origin = f" in {files:,} file{'s' * (files > 1)}" if files else ""
         origin = origin or ", cut from the training files" * bool(splits["train"]["files"])
-        lines.append(f"{name}: {tokens:,} tokens{origin}.")
+        if "examples" in (own := splits[name]):
+            cut = f" {own['cut']:,} of them are cut to fit the context." * bool(own["cut"])
+            lines.append(
+                f"{name}: {tokens:,} answer tokens of {own['examples']:,} examples{origin}.{cut}"
+            )
+        else:
+            lines.append(f"{name}: {tokens:,} tokens{origin}.")
     if count := left_out["files"]:
         listed = ", ".join(left_out["first"][:3]) + ", ..." * (count > 3)
         lines.append(f"Left out: {count:,} file{'s' * (count > 1)} ({listed}).")

@@ -14,6 +14,7 @@ from softmax_lab.cli.main import execute, parse
 from softmax_lab.studies.points import read_points
 from softmax_lab.tasks.config import load_config, read_settings
 from softmax_lab.training.trained import open_run
+from tests import tiny_models
 from tests.registries import restore_afterwards
 
 ROOT = Path(__file__).parents[1]
@@ -46,6 +47,13 @@ def test_a_python_example_runs(code):
         assert read_points("example.py", {}, [])
     elif "get_config" in names:
         assert read_settings(load_config("example.py"))
+
+
+@pytest.mark.parametrize("title", ["lora", "dpo"])
+def test_a_fine_tuning_example_runs_on_a_tiny_model(title, tmp_path):
+    tiny_models.write(tmp_path, "llama")
+    (code,) = blocks(ROOT / "docs" / "pretrained.md", f'python title="{title}"')
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tmp_path)), {})
 
 
 def test_the_notebook_is_the_tutorial():

@@ -22,11 +22,15 @@ _LLAMA = {
     "rms_norm_eps": 1e-3,
     "rope_theta": 50.0,
 }
+_GEMMA = _LLAMA | {"head_dim": 8, "sliding_window": 5, "query_pre_attn_scalar": 3}
 CONFIGS = {
     "gpt2": {"n_embd": WIDTH, "n_layer": LAYERS, "n_head": HEADS, "n_positions": CONTEXT},
     "llama": _LLAMA,
     "qwen2": _LLAMA | {"tie_word_embeddings": True},
     "qwen3": _LLAMA | {"head_dim": 8},
+    "mistral": _LLAMA | {"sliding_window": 5},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 10.0},
 }
 
 
@@ -51,11 +55,14 @@ def shapes(family):
     layer |= {f"{part}_layernorm.weight": (WIDTH,) for part in ("input", "post_attention")}
     if family == "qwen2":
         layer |= {f"self_attn.{part}_proj.bias": (size,) for part, size in rows.items()}
-    if family == "qwen3":
+    if family.startswith("gemma"):
+        layer |= {f"{part}_feedforward_layernorm.weight": (WIDTH,) for part in ("pre", "post")}
+    if family in ("qwen3", "gemma3_text"):
         layer |= {f"self_attn.{part}_norm.weight": (dim,) for part in "qk"}
     named = {f"model.layers.{i}.{name}": s for i in range(LAYERS) for name, s in layer.items()}
     named |= {"model.embed_tokens.weight": (VOCAB, WIDTH), "model.norm.weight": (WIDTH,)}
-    return named if family == "qwen2" else named | {"lm_head.weight": (VOCAB, WIDTH)}
+    is_tied = family in ("qwen2", "gemma2", "gemma3_text")
+    return named if is_tied else named | {"lm_head.weight": (VOCAB, WIDTH)}
 
 
 def write(folder, family, *, shards=1, dtype=np.float32, **config):
@@ -83,15 +90,24 @@ def write(folder, family, *, shards=1, dtype=np.float32, **config):
 def logits(family, tensors, ids, gain=lambda keys: 1):
     """`[length, VOCAB]` for one sequence. `gain(keys seen)` multiplies attention's scores."""
     w = {name.removeprefix("transformer.").removeprefix("model."): t for name, t in tensors.items()}
-    return (_gpt2 if family == "gpt2" else _llama)(w, np.asarray(ids), gain)
+    ids = np.asarray(ids)
+    return _gpt2(w, ids, gain) if family == "gpt2" else _llama(w, ids, gain, family)
 
 
-def _attend(q, k, v, gain):
+def _capped(x, cap):
+    return cap * np.tanh(x / cap) if cap else x
+
+
+def _gelu(y):
+    return y * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))) / 2
+
+
+def _attend(q, k, v, gain, window=CONTEXT**2, cap=None):
     """q is `[length, heads, dim]`. Neighbouring heads share one of the keys' and the values'."""
     k, v = (np.repeat(x, HEADS // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1])
-    scores = scores * gain(np.arange(1, len(q) + 1)[:, None])
-    weights = np.tril(np.exp(scores - scores.max(-1, keepdims=True)))
+    scores = _capped(scores * gain(np.arange(1, len(q) + 1)[:, None]), cap)
+    weights = np.triu(np.tril(np.exp(scores - scores.max(-1, keepdims=True))), 1 - window)
     weights /= weights.sum(-1, keepdims=True)
     return np.einsum("hqk,khd->qhd", weights, v).reshape(len(q), -1)
 
@@ -109,34 +125,44 @@ def _gpt2(w, ids, gain):
         qkv = linear(f"{h}.attn.c_attn", norm(f"{h}.ln_1", x)).reshape(len(ids), 3, HEADS, -1)
         x = x + linear(f"{h}.attn.c_proj", _attend(*qkv.swapaxes(0, 1), gain))
         y = linear(f"{h}.mlp.c_fc", norm(f"{h}.ln_2", x))
-        y = y * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))) / 2
-        x = x + linear(f"{h}.mlp.c_proj", y)
+        x = x + linear(f"{h}.mlp.c_proj", _gelu(y))
     return norm("ln_f", x) @ w["wte.weight"].T
 
 
-def _llama(w, ids, gain):
+def _llama(w, ids, gain, family):
+    config, is_gemma = CONFIGS[family], family.startswith("gemma")
+
     def linear(name, x):
         return x @ w[f"{name}_proj.weight"].T + w.get(f"{name}_proj.bias", 0)
 
     def norm(name, x):
-        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-3) * w[f"{name}.weight"]
+        return (
+            x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-3) * (w[f"{name}.weight"] + is_gemma)
+        )
 
-    def placed(name, x):
+    def placed(name, x, base):
         x = norm(f"{name}_norm", x) if f"{name}_norm.weight" in w else x
         half = x.shape[-1] // 2
-        angles = np.arange(len(x))[:, None, None] * 50.0 ** (-np.arange(half) / half)
+        angles = np.arange(len(x))[:, None, None] * base ** (-np.arange(half) / half)
         turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)
         return np.concatenate([turned.real, turned.imag], -1)
 
-    x = w["embed_tokens.weight"][ids]
-    for layer in (f"layers.{i}" for i in range(LAYERS)):
+    x = w["embed_tokens.weight"][ids] * (np.sqrt(WIDTH) if is_gemma else 1)
+    for index in range(LAYERS):
+        layer, is_global = f"layers.{index}", is_gemma and index == 1
+        window = len(x) if is_global else config.get("sliding_window", len(x))
+        base = 50.0 if is_global else config.get("rope_local_base_freq", 50.0)
         y, own = norm(f"{layer}.input_layernorm", x), f"{layer}.self_attn"
-        q = placed(f"{own}.q", linear(f"{own}.q", y).reshape(len(x), HEADS, -1))
-        k = placed(f"{own}.k", linear(f"{own}.k", y).reshape(len(x), 2, -1))
+        q = placed(f"{own}.q", linear(f"{own}.q", y).reshape(len(x), HEADS, -1), base)
+        k = placed(f"{own}.k", linear(f"{own}.k", y).reshape(len(x), 2, -1), base)
         v = linear(f"{own}.v", y).reshape(len(x), 2, -1)
-        x = x + linear(f"{own}.o", _attend(q, k, v, gain))
-        y = norm(f"{layer}.post_attention_layernorm", x)
+        q = q * np.sqrt(q.shape[-1] / config.get("query_pre_attn_scalar", q.shape[-1]))
+        y = linear(f"{own}.o", _attend(q, k, v, gain, window, config.get("attn_logit_softcapping")))
+        x = x + (norm(f"{layer}.post_attention_layernorm", y) if is_gemma else y)
+        y = norm(f"{layer}.{'pre_feedforward' if is_gemma else 'post_attention'}_layernorm", x)
         gate = linear(f"{layer}.mlp.gate", y)
-        y = gate / (1 + np.exp(-gate)) * linear(f"{layer}.mlp.up", y)
-        x = x + linear(f"{layer}.mlp.down", y)
-    return norm("norm", x) @ w.get("lm_head.weight", w["embed_tokens.weight"]).T
+        gate = _gelu(gate) if is_gemma else gate / (1 + np.exp(-gate))
+        y = linear(f"{layer}.mlp.down", gate * linear(f"{layer}.mlp.up", y))
+        x = x + (norm(f"{layer}.post_feedforward_layernorm", y) if is_gemma else y)
+    products = norm("norm", x) @ w.get("lm_head.weight", w["embed_tokens.weight"]).T
+    return _capped(products, config.get("final_logit_softcapping"))

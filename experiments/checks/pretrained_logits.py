@@ -1,4 +1,4 @@
-"""Our logits match transformers' to 1e-3, for public models and for random ones of each family.
+"""Our logits match transformers' to 1e-3 for each family, as loaded and again as exported.
 
 python -m experiments.checks.pretrained_logits
 """
@@ -29,6 +29,7 @@ LLAMA = COMMON | {
     "num_key_value_heads": 2,
     "max_position_embeddings": 64,
 }
+GEMMA = LLAMA | {"head_dim": 16, "sliding_window": 7, "query_pre_attn_scalar": 12}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 16}
 BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 RANDOM: dict[str, tuple[str, dict[str, Any]]] = {
@@ -54,6 +55,17 @@ RANDOM: dict[str, tuple[str, dict[str, Any]]] = {
         "qwen3",
         LLAMA | {"head_dim": 16, "rope_scaling": {"rope_type": "yarn"} | STRETCH},
     ),
+    "Qwen2, half with a window": (
+        "qwen2",
+        LLAMA | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
+    "Mistral": ("mistral", LLAMA | {"sliding_window": 7}),
+    "Gemma 2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "Gemma 3": (
+        "gemma3_text",
+        GEMMA
+        | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
 }
 
 
@@ -69,14 +81,20 @@ def write_random(folder: str, family: str, options: dict[str, Any]) -> None:
     Path(folder, "tokenizer.json").write_text(json.dumps(plain_bytes().document))
 
 
-def difference(source: str, length: int) -> float:
-    """The largest difference of any logit, on two rows of real text."""
+def differences(source: str, length: int) -> list[float]:
+    """The largest difference of any logit on two rows of real text, before and after an export."""
     model = softmax_lab.load_model(source)
     ids = model.encode(public_models.sotu("test")[:5000])[: 2 * length].reshape(2, length)
     ours = np.asarray(model.hidden(ids)) @ np.asarray(model.head_params["embedding"]).T
-    peer: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    with torch.inference_mode():
-        return float(np.abs(ours - peer(torch.tensor(ids).long()).logits.numpy()).max())
+    if cap := model.head.soft_cap:  # type: ignore[attr-defined]
+        ours = cap * np.tanh(ours / cap)
+    found = []
+    with tempfile.TemporaryDirectory() as exported, torch.inference_mode():
+        model.save_pretrained(exported)
+        for folder in (source, exported):
+            peer: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+            found.append(float(np.abs(ours - peer(torch.tensor(ids).long()).logits.numpy()).max()))
+    return found
 
 
 def main() -> int:
@@ -85,12 +103,12 @@ def main() -> int:
     for name, (family, options) in RANDOM.items():
         with tempfile.TemporaryDirectory() as folder:
             write_random(folder, family, options)
-            found[name] = difference(folder, 48)
+            found[name] = differences(folder, 48)
     for name in size([public_models.DISTILGPT2, public_models.SMOLLM2], toy=[]):
-        found[name] = difference(name, 128)
+        found[name] = differences(name, 128)
     for name, value in found.items():
-        print(f"{name:32}{value:.1e}")
-    return int(not all(value <= TOLERANCE for value in found.values()))
+        print(f"{name:32}{value[0]:.1e}  exported {value[1]:.1e}")
+    return int(not all(max(value) <= TOLERANCE for value in found.values()))
 
 
 if __name__ == "__main__":

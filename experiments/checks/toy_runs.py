@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 OWN_TARGET = ("checks.toy_runs", "checks.h100")
+WITHOUT_A_TOY_SIZE = ("checks.strided_perplexity", "speed.fine_tuning")
 MISSING_PEER = re.compile(r"ModuleNotFoundError: No module named '(torch|entmax|transformers)'")
 
 
@@ -47,7 +48,9 @@ def run(name: str, folder: str) -> str:
 def main(names: list[str]) -> int:
     outcomes = []
     with tempfile.TemporaryDirectory(prefix="softmax_lab_toy_") as folder:
-        for name in names or [name for name in indexed() if name not in OWN_TARGET]:
+        for name in names or [
+            name for name in indexed() if name not in OWN_TARGET + WITHOUT_A_TOY_SIZE
+        ]:
             start = time.perf_counter()
             outcomes.append(run(name, folder))
             print(f"{name:36}{time.perf_counter() - start:5.0f} s  {outcomes[-1]}", flush=True)

@@ -37,8 +37,10 @@ def start_ours(source: str, windows: np.ndarray) -> None:
         return -float(model.head.log_prob(model.head_params, hidden, windows[:, 1:]).mean())
 
     _works["score"] = score
-    _works["generate"] = lambda: model.generate(PROMPT, LENGTH, temperature=0)
-    _works["shortlist"] = lambda: model.generate(PROMPT, LENGTH, temperature=0, shortlist=True)
+    _works["generate"] = lambda: model.generate(PROMPT, LENGTH, temperature=0, stop=False)
+    _works["shortlist"] = lambda: model.generate(
+        PROMPT, LENGTH, temperature=0, stop=False, shortlist=True
+    )
 
 
 def start_theirs(source: str, windows: np.ndarray) -> None:

@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding", help="that file's encoding (default: the run's data.encoding)"
     )
+    parser.add_argument(
+        "--stride", type=int, metavar="N", help="tokens between windows' starts (default: context)"
+    )
     parser.add_argument("--json", action="store_true", help="print the metrics as one JSON object")
 
 
@@ -31,9 +34,11 @@ def run(args: argparse.Namespace) -> int:
     if args.text is not None:
         metrics = _on_text(args)
     elif args.pretrained is not None:
-        metrics = trained.evaluate_pretrained(args.pretrained, args.overrides)
+        metrics = trained.evaluate_pretrained(args.pretrained, args.overrides, args.stride)
     else:
-        metrics = trained.evaluate(args.workdir, args.overrides, args.checkpoint or "last")
+        metrics = trained.evaluate(
+            args.workdir, args.overrides, args.checkpoint or "last", args.stride
+        )
     if args.workdir is not None:
         note_upper_bound(RunFolder.at(args.workdir).read("summary"))
     print(to_json(metrics) if args.json else plain(format_metrics(metrics)))
@@ -49,13 +54,13 @@ def _on_text(args: argparse.Namespace) -> dict[str, Any]:
 
     # These say how to read the file, and so are no change to the model.
     options = {name: args.overrides.pop(f"data.{name}", None) for name in ("field", "format")}
-    options["encoding"] = args.encoding
+    options |= {"encoding": args.encoding, "stride": args.stride}
     options = {name: value for name, value in options.items() if value is not None}
     saved = flags.trained_model(args)
     with explaining_memory(saved.settings):
         score = tasks.ability(saved, "evaluate_text", refusal="scores no text file")
         for name in options:
-            flag = "--encoding" if name == "encoding" else f"--config.data.{name}"
+            flag = f"--{name}" if name in vars(args) else f"--config.data.{name}"
             require(
                 name in inspect.signature(score).parameters,
                 f"The task {saved.settings.task} takes no {flag}.",

@@ -29,14 +29,19 @@ def add_workdir(parser: argparse.ArgumentParser, purpose: str = "the run's folde
     parser.add_argument("--workdir", required=True, metavar="DIR", help=purpose)
 
 
-def add_trained_model(parser: argparse.ArgumentParser) -> None:
-    """Adds the flags that name a trained model, and with them `--config.KEY=VALUE`."""
-    parser.add_argument("--workdir", metavar="DIR", help="the run's folder")
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    """Adds `--checkpoint`."""
     parser.add_argument(
         "--checkpoint",
         choices=("best", "last"),
         help="the run's newest checkpoint (the default), or its best by validation",
     )
+
+
+def add_trained_model(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that name a trained model, and with them `--config.KEY=VALUE`."""
+    parser.add_argument("--workdir", metavar="DIR", help="the run's folder")
+    add_checkpoint(parser)
     parser.add_argument(
         "--pretrained", metavar="NAME", help="instead of a run: a Hugging Face folder or hub name"
     )

@@ -22,6 +22,7 @@ COMMANDS = {
     "report": "compare the runs in a folder",
     "evaluate": "score a run on its test data or on a text file",
     "generate": "continue or translate a prompt with a trained model",
+    "export": "write a fine-tuned model in transformers' format",
     "bench": "time every head on your corpus and device",
     "list": "show the bundled configs and every variant",
 }

@@ -89,8 +89,7 @@ class Reader:
         require(len(hashes), f"{name} is empty. Give a file with text in it.")
         if self.kind == "documents" and self.settings.holdout == "last":
             if len(hashes) > len(self.cut):
-                last = self._in_order(len(hashes))
-                return np.repeat(list(last), list(map(len, last.values())))
+                return holdout.in_order(len(hashes), self.cut, HELD_OUT_PARTS)
         elif self.kind == "documents" and len(np.unique(hashes)) >= HELD_OUT_PARTS:
             found = holdout.by_hash(hashes, self.cut, HELD_OUT_PARTS)
             if 2 * lengths[found == TRAIN].sum() > lengths.sum():  # One book may outweigh the rest.

@@ -34,3 +34,9 @@ def by_hash(hashes: np.ndarray, held_out: Sequence[int], parts: int) -> np.ndarr
         lower = max(lower, distinct[len(held_out) - number + 1])  # Each other split needs one too.
         found[(lower <= hashes) & (hashes < upper)], upper = split, lower
     return found
+
+
+def in_order(count: int, held_out: Sequence[int], parts: int) -> np.ndarray:
+    """Each example's split, where the held-out splits take the last ones."""
+    part = max(count // parts, 1)
+    return np.repeat([0, *held_out], [count - part * len(held_out), *[part] * len(held_out)])

@@ -138,8 +138,7 @@ def _splits_of(pairs: Sequence[Pair], cut: Sequence[int], settings: ParallelSett
     )
     if settings.holdout == "hash":
         return holdout.by_hash(hashes, cut, _HELD_OUT_PARTS)
-    part = len(pairs) // _HELD_OUT_PARTS
-    return np.repeat([0, *cut], [len(pairs) - part * len(cut), *[part] * len(cut)])
+    return holdout.in_order(len(pairs), cut, _HELD_OUT_PARTS)
 
 
 def _is_trainable(pair: Pair, settings: ParallelSettings) -> bool:

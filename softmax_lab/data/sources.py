@@ -7,15 +7,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from softmax_lab.data import cache, corpus, downloads, formats, layout, passages, splits
+from softmax_lab.data import cache, downloads, formats, layout, passages, splits
 from softmax_lab.data.corpus import Corpus
 from softmax_lab.data.documents import Reader
 from softmax_lab.data.layout import SplitFiles
 from softmax_lab.data.settings import DEFAULT_FIELD, DataSettings, FileSettings
 from softmax_lab.data.splits import TRAIN
-from softmax_lab.data.tokenizers import Rule, SubwordTokenizer, Tokenizer, registry
+from softmax_lab.data.tokenizers import Rule, SubwordTokenizer, registry
 from softmax_lab.data.zipf import zipf
 from softmax_lab.errors import InputError, require, unknown
 from softmax_lab.variants import Registry
@@ -46,7 +44,7 @@ def load(settings: DataSettings, *, tokenizer: SubwordTokenizer | None = None) -
         return SYNTHETIC.bind(settings.source)()
     if tokenizer is not None:
         settings.require_whole_vocabulary()
-    reader = Reader(_layout(settings), settings)
+    reader = reader_of(settings)
     require(
         reader.tables or settings.field == DEFAULT_FIELD,
         f"data.field={settings.field} names a column, but {settings.source} holds no table: no "
@@ -57,11 +55,14 @@ def load(settings: DataSettings, *, tokenizer: SubwordTokenizer | None = None) -
     )
 
 
-def encode(
-    path: Path, tokenizer: Tokenizer, settings: DataSettings
-) -> tuple[np.ndarray, int | None]:
-    """The ids of a text or a table, and its length in UTF-8 if it survives the tokeniser."""
-    return corpus.encode(Reader(SplitFiles([[path], [], []]), settings), tokenizer)
+def reader_of(settings: DataSettings) -> Reader:
+    """The reader of the files that the settings name."""
+    return Reader(_layout(settings), settings)
+
+
+def reader_of_file(path: Path, settings: DataSettings) -> Reader:
+    """The reader of one text or table, all of which is to be scored."""
+    return Reader(SplitFiles([[path], [], []]), settings)
 
 
 def files(settings: FileSettings, *, language: str = "", ids: bool = False) -> SplitFiles:

@@ -15,6 +15,7 @@ MAX_RECORD = 1 << 26
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 20  # Lines. A spreadsheet may have a title above its header.
 _PARQUET_ROWS = 256
+_FIXED_NAMES = ("messages", "prompt", "completion")
 
 
 def rows(
@@ -23,6 +24,8 @@ def rows(
     fields: Sequence[str],
     encoding: str,
     on_read: text.OnRead = None,
+    *,
+    optional: Sequence[str] = (),
 ) -> Iterator[tuple[int, list[Any]]]:
     """Each row's cells in these columns, after the number of its line or, in Parquet, of its row.
 
@@ -32,11 +35,35 @@ def rows(
         fields: The columns' names.
         encoding: That of a file other than Parquet.
         on_read: Is told how many bytes each read takes from the disk.
+        optional: Further columns, whose cells are None where they are absent.
     """
+    if kind == "jsonl":
+        return _json_lines(path, fields, optional, _lines(path, encoding, on_read))
+    present = [name for name in optional if name in columns(path, kind, encoding)]
+    wanted = [*fields, *present]
     if kind == "parquet":
-        return _parquet(path, fields, on_read)
-    read = _json_lines if kind == "jsonl" else _delimited
-    return read(path, fields, _lines(path, encoding, on_read))
+        found = _parquet(path, wanted, on_read)
+    else:
+        found = _delimited(path, wanted, _lines(path, encoding, on_read))
+    if len(present) == len(optional):
+        return found
+    named = ((number, dict(zip(wanted, cells, strict=True))) for number, cells in found)
+    return ((number, list(map(own.get, [*fields, *optional]))) for number, own in named)
+
+
+def columns(path: Path, kind: formats.Format, encoding: str) -> list[str]:
+    """The names in a table's header, or the keys of its first row."""
+    try:
+        next(rows(path, kind, ["\0"], encoding), None)
+    except _NoColumnError as error:
+        return error.names
+    return []
+
+
+class _NoColumnError(InputError):
+    """A column is missing. `names` are those that the table has."""
+
+    names: list[str]
 
 
 def texts(
@@ -74,7 +101,7 @@ def _lines(path: Path, encoding: str, on_read: text.OnRead) -> Iterator[str]:
 
 
 def _json_lines(
-    path: Path, fields: Sequence[str], lines: Iterable[str]
+    path: Path, fields: Sequence[str], optional: Sequence[str], lines: Iterable[str]
 ) -> Iterator[tuple[int, Any]]:
     advice = "JSON Lines has one object on each line. Convert an array with `jq -c '.[]'`."
     decoder = json.JSONDecoder(strict=False)  # A string may hold a tab as it is.
@@ -91,7 +118,7 @@ def _json_lines(
         for field in fields:
             if field not in record:
                 raise _no_column(f"{path}, line {number}", field, list(record))
-        yield number, [record[field] for field in fields]
+        yield number, [record.get(field) for field in (*fields, *optional)]
 
 
 def _delimited(
@@ -195,7 +222,9 @@ def _index(path: Path, field: str, names: list[str]) -> int:
 
 def _no_column(where: object, field: str, names: Sequence[str]) -> InputError:
     listed = ", ".join(repr(name[:40]) for name in names[:50]) or "none"
-    return InputError(
-        f"{where} has no column {field!r}. Its columns are: {listed}. Set data.field to the one "
-        "that holds the text."
+    error = _NoColumnError(
+        f"{where} has no column {field!r}. Its columns are: {listed}."
+        + " Set data.field to the one that holds the text." * (field not in _FIXED_NAMES)
     )
+    error.names = list(names)
+    return error

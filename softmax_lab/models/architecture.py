@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import jax.numpy as jnp
 
+from softmax_lab import variants
 from softmax_lab.attention import NORMALIZERS, SCALINGS
 from softmax_lab.attention.positions import POSITIONS, PositionScheme
 from softmax_lab.errors import require
@@ -25,6 +26,7 @@ class Architecture:
         head_dim: 0 means width / heads.
         ffn_width: 0 means four times the width.
         norm: A norm before each sublayer (and at the end), after each residual sum, or nowhere.
+            `sandwich` is `pre` with a norm on each sublayer's output too, as in Gemma 2.
         layer_norm_eps: The ε of every norm, of either type.
         positions: A call string of `attention.positions`.
         max_positions: The size of a learnt table of positions.
@@ -33,9 +35,12 @@ class Architecture:
         kv_heads: The heads of the keys and values, which groups of queries share. 0 means `heads`.
         norm_type: Layer norm, or RMSNorm (Zhang and Sennrich, 2019).
         activation: That of the feed-forward network. `gelu_tanh` is GPT-2's approximation.
+            `swiglu` and `geglu` are gated, by SiLU and by `gelu_tanh`.
         biases: In every linear layer and layer norm, in queries, keys and values only, or nowhere.
         qk_norm: An RMSNorm on each head's query and key, before their positions (as in Qwen3).
         window: A query sees the keys less than this far away. 0 means all keys.
+        global_layers: The layers, counted from 0, that see all keys whatever the `window`.
+        global_positions: Those layers' rotary positions, if they differ from `positions`.
         output_gate: Multiplies attention's output by σ(W x) (Qiu et al., 2025).
         scale_embeddings: Whether a model of text multiplies its embedded tokens by √width.
         dtype: The type of the matrix products. Norms and softmax run in at least float32.
@@ -47,7 +52,7 @@ class Architecture:
     heads: int = 4
     head_dim: int = 0
     ffn_width: int = 0
-    norm: Literal["pre", "post", "none"] = "pre"
+    norm: Literal["pre", "post", "sandwich", "none"] = "pre"
     layer_norm_eps: float = 1e-5
     positions: Annotated[str, POSITIONS] = "rotary"
     max_positions: int = 1024
@@ -55,12 +60,14 @@ class Architecture:
     learn_per_head: bool = True
     kv_heads: int = 0
     norm_type: Literal["layer", "rms"] = "layer"
-    activation: Literal["relu", "gelu", "gelu_tanh", "swiglu"] = "relu"
+    activation: Literal["relu", "gelu", "gelu_tanh", "swiglu", "geglu"] = "relu"
     biases: Literal["all", "qkv", "none"] = "all"
     qk_norm: bool = False
     window: int = 0
     output_gate: bool = False
     scale_embeddings: bool = True
+    global_layers: tuple[int, ...] = ()
+    global_positions: str | None = None
 
     # These come from the task and from other config keys, and so are in no call string.
     causal: bool = False
@@ -94,6 +101,19 @@ class Architecture:
             f"positions={self.positions} reads the whole length, which a causal model cannot know.",
         )
 
+    def of_layer(self, index: int) -> "Architecture":
+        """The options as they hold in one layer."""
+        if index not in self.global_layers:
+            return self
+        return dataclasses.replace(
+            self, window=0, positions=self.global_positions or self.positions
+        )
+
+    @property
+    def norms_inputs(self) -> bool:
+        """Whether each sublayer, and the output layer, reads a normed stream."""
+        return self.norm in ("pre", "sandwich")
+
     @property
     def position_scheme(self) -> PositionScheme:
         """The functions that `positions` names."""
@@ -114,8 +134,8 @@ class Architecture:
             idle["norm_type"] = "norm=none"
         if self.norm == "none" and not self.qk_norm:
             idle["layer_norm_eps"] = "norm=none"
-        variants = SCALINGS.bind(self.scaling), NORMALIZERS.bind(self.normalizer)
-        if not any(map(learnt_options.has_any, variants)):
+        bound = SCALINGS.bind(self.scaling), NORMALIZERS.bind(self.normalizer)
+        if not any(map(learnt_options.has_any, bound)):
             idle["learn_per_head"] = f"{self.scaling} and {self.normalizer} have nothing to learn"
         return idle
 
@@ -127,6 +147,17 @@ class Architecture:
         check(most=limits.MAX_POSITIONS, max_positions=self.max_positions)
         check(least=0, most=limits.MAX_POSITIONS, window=self.window)
         limits.require_dropout("The transformer", self.dropout)
+        require(
+            all(0 <= index < self.layers for index in self.global_layers),
+            f"global_layers must be from 0 to {self.layers - 1}, not {self.global_layers}.",
+        )
+        if self.global_positions:
+            names = {variants.parse(own).name for own in (self.positions, self.global_positions)}
+            require(
+                self.global_layers and names <= {"rotary", "none"},
+                "global_positions needs global_layers, and both it and positions must be rotary or "
+                "none.",
+            )
         require(
             0 <= self.layer_norm_eps <= 1e12,
             f"layer_norm_eps must not be negative, nor above 1e12; it is {self.layer_norm_eps}.",

@@ -12,11 +12,15 @@ from softmax_lab.models.layers import KeysAndValues
 
 
 class Cache(NamedTuple):
-    """Each layer's keys and values for the first `filled` tokens, as many in every row."""
+    """Each layer's keys and values for the first `filled` tokens, as many in every row.
+
+    Rows of unequal length are padded on the left, each with `padding` tokens that nothing sees.
+    """
 
     filled: Integer[Array, " batch"]
     positions: Integer[Array, "batch size"]
     layers: tuple[KeysAndValues, ...]
+    padding: Integer[Array, " batch"] | None = None
 
 
 def empty_cache(architecture: Architecture, batch_size: int, size: int) -> Cache:

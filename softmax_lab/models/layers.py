@@ -25,6 +25,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(nn.gelu, approximate=True),
 }
+_GATES = {"swiglu": nn.silu, "geglu": _ACTIVATIONS["gelu_tanh"]}
 
 
 class Positions(NamedTuple):
@@ -68,7 +69,7 @@ def stream_norm(a: Architecture, name: str | None = None) -> Norm:
 
 
 class FeedForward(nn.Module):
-    """W₂ f(W₁ x + b₁) + b₂. SwiGLU has silu(W₃ x + b₃) ⊙ (W₁ x + b₁) inside (Shazeer, 2020)."""
+    """W₂ f(W₁ x + b₁) + b₂. A gated one has f(W₃ x + b₃) ⊙ (W₁ x + b₁) inside (Shazeer, 2020)."""
 
     architecture: Architecture
 
@@ -77,8 +78,8 @@ class FeedForward(nn.Module):
         a = self.architecture
         linear = functools.partial(Linear, dtype=a.dtype, use_bias=a.biases == "all")
         hidden = linear(a.ffn_width, name="hidden")(x)
-        if a.activation == "swiglu":
-            hidden = nn.silu(linear(a.ffn_width, name="gate")(x)) * hidden
+        if a.activation in _GATES:
+            hidden = _GATES[a.activation](linear(a.ffn_width, name="gate")(x)) * hidden
         else:
             hidden = _ACTIVATIONS[a.activation](hidden)
         return linear(a.width, name="output")(hidden)
@@ -159,13 +160,15 @@ class Residual(nn.Module):
 
     def setup(self) -> None:
         self.norm = stream_norm(self.architecture)
+        self.output_norm = stream_norm(self.architecture)
         self.dropout = nn.Dropout(self.architecture.dropout)
 
     def enter(self, x: Stream) -> Stream:
         """The sublayer's input."""
-        return self.norm(x) if self.architecture.norm == "pre" else x
+        return self.norm(x) if self.architecture.norms_inputs else x
 
     def leave(self, x: Stream, update: Stream, train: bool) -> Stream:
         """The stream after the sublayer."""
+        update = self.output_norm(update) if self.architecture.norm == "sandwich" else update
         x = x + self.dropout(update, deterministic=not train)
         return self.norm(x) if self.architecture.norm == "post" else x

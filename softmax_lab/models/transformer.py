@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
 from softmax_lab.errors import require
+from softmax_lab.meshes import split_as_a_batch
 from softmax_lab.models.architecture import Architecture
 from softmax_lab.models.cache import Cache, append
 from softmax_lab.models.layers import (
@@ -146,7 +147,7 @@ class Transformer(nn.Module):
 
         Args:
             x: Embedded tokens.
-            positions: By default, each token's rank among the real ones. Segments need them.
+            positions: By default, each token's rank among the real ones, or within its segment.
             real: False at padding, on either side.
             lengths: For padding on the right, which the attention kernels need no mask for.
             segments: For packed rows, each token's sequence, counted from 1. 0 pads.
@@ -165,15 +166,17 @@ class Transformer(nn.Module):
         params = PositionParams(a, name="positions")()
         start = _compiled_enter if layer_by_layer else enter
         x, view = start(a, params, x, positions, real, lengths, segments, cache)
-        x = nn.Dropout(a.dropout)(x, deterministic=not train)
+        x = split_as_a_batch(nn.Dropout(a.dropout)(x, deterministic=not train))
         block, sources = nn.remat(Block) if a.remat else Block, []
         for layer in range(a.layers):
             wanted, name = rows if layer == a.layers - 1 else None, f"layer_{layer}"
             if layer_by_layer:
                 own: Any = self.get_variable("params", name)
-                run: Any = functools.partial(_compiled_block, a, view.alibi, wanted, own)
+                run: Any = functools.partial(
+                    _compiled_block, a.of_layer(layer), view.alibi, wanted, own
+                )
             else:
-                run = block(a, view.alibi, wanted, train, name=name)
+                run = block(a.of_layer(layer), view.alibi, wanted, train, name=name)
             x, source = run(
                 x,
                 view.positions,
@@ -181,16 +184,17 @@ class Transformer(nn.Module):
                 None if cache is None else cache.layers[layer],
                 None if memory is None else (memory.layers[layer], _reading(memory, segments)),
             )
+            x = split_as_a_batch(x)
             sources.append(source)
-        if a.norm == "pre" and layer_by_layer:
+        if a.norms_inputs and layer_by_layer:
             x = _compiled_norm(a, self.get_variable("params", "final_norm"), x)
-        elif a.norm == "pre":
+        elif a.norms_inputs:
             x = stream_norm(a, "final_norm")(x)
         if cache is None:
             return x, None
         filled = cache.filled + x.shape[1]
         x = jnp.where(filled[0] <= cache.positions.shape[1], x, jnp.nan)
-        return x, Cache(filled, view.key_positions, tuple(sources))
+        return x, Cache(filled, view.key_positions, tuple(sources), cache.padding)
 
 
 _compiled_enter = jax.jit(enter, static_argnums=0)

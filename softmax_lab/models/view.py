@@ -58,7 +58,7 @@ def enter(
     visibility, real = _visibility(x.shape[1], real, lengths, segments, cache)
     # `attend` measures distance along the row, which ids of the caller's own need not follow.
     in_order = positions is None or segments is not None
-    index = key_index = _index(x.shape[1], positions, real, cache)
+    index = key_index = _index(x.shape[1], positions, real, segments, cache)
 
     x = x.astype(jnp.promote_types(a.dtype, jnp.float32))
     x = x if real is None else jnp.where(real[..., None], x, 0)
@@ -79,7 +79,11 @@ def _visibility(
 ) -> tuple[Visibility, Any]:
     """What self-attention may see, and which tokens are real, or None if all are."""
     if cache is not None:
-        return {"query_offset": cache.filled[0]}, None
+        visibility = {"query_offset": cache.filled[0]}
+        if cache.padding is not None:
+            is_token = jnp.arange(cache.positions.shape[1]) >= cache.padding[:, None]
+            visibility["mask"] = is_token[:, None, None]
+        return visibility, None
     if lengths is not None:
         return {"key_lengths": lengths}, jnp.arange(length) < lengths[:, None]
     if segments is not None:
@@ -87,13 +91,20 @@ def _visibility(
     return ({}, None) if real is None else ({"mask": real[:, None, None]}, real)
 
 
-def _index(length: int, positions: Any, real: Any, cache: Cache | None) -> Index:
+def _index(length: int, positions: Any, real: Any, segments: Any, cache: Cache | None) -> Index:
     """Each token's position. Padding takes 0: outside a learnt table, it would be NaN."""
+    places = jnp.arange(length)[None]
+    if positions is None and segments is not None:
+        is_first = jnp.diff(segments, axis=1, prepend=segments[:, :1]) != 0
+        positions = places - jax.lax.cummax(jnp.where(is_first, places, 0), axis=1)
     if real is not None:
         return jnp.where(real, jnp.cumsum(real, -1) - 1 if positions is None else positions, 0)
     if positions is not None:
         return jnp.asarray(positions)
-    return jnp.arange(length)[None] + (0 if cache is None else cache.filled[0])
+    if cache is None:
+        return places
+    places += cache.filled[0]
+    return places if cache.padding is None else jnp.maximum(places - cache.padding[:, None], 0)
 
 
 def _position_bias(a: Architecture, params: Any, i: Index, j: Index, *, with_alibi: bool) -> Any:

@@ -13,7 +13,7 @@ from softmax_lab.tasks.config import flatten, read_settings
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import Params
 
-KEYS = ("context", "dtype", "attention", "model")
+KEYS = ("context", "dtype", "remat", "microbatches", "attention", "model")
 """The config keys that act on a model after its training, with all that lies under them."""
 _LEARNT = ("scaling", "normalizer")
 """A layer names what it learns of these variants `KIND_OPTION`; see `models.learnt_options`."""
@@ -25,8 +25,8 @@ def changed_settings(settings: Settings, overrides: Mapping[str, Any]) -> Settin
     for key in overrides:
         require(
             key.partition(".")[0] in KEYS,
-            f"{key} cannot be changed in a trained model. These can: context, dtype, "
-            "attention.scaling, attention.normalizer and the options under model.",
+            f"{key} cannot be changed in a trained model. These can: context, dtype, remat, "
+            "microbatches, attention.scaling, attention.normalizer and the options under model.",
         )
     changed = read_settings(dataclasses.asdict(settings), overrides)
     if changed.model == settings.model:

@@ -6,7 +6,15 @@ from typing import ClassVar, Literal
 from softmax_lab.attention import NORMALIZERS, SCALINGS
 from softmax_lab.errors import require
 
-BOOKKEEPING = ("devices", "microbatches", "remat", "log_every", "eval_every", "checkpoint_every")
+BOOKKEEPING = (
+    "devices",
+    "weight_shards",
+    "microbatches",
+    "remat",
+    "log_every",
+    "eval_every",
+    "checkpoint_every",
+)
 """The keys that do not change what a run learns."""
 CHANGEABLE = ("steps", *BOOKKEEPING)
 """The keys that may change when a run is resumed."""
@@ -47,6 +55,7 @@ class Settings:
     microbatches: int = 1
     remat: bool = False
     devices: int = 0
+    weight_shards: int = 1
     init_from: str = ""
     log_every: int = 50
     eval_every: int = 500
@@ -54,7 +63,7 @@ class Settings:
     attention: AttentionSettings = AttentionSettings()
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "steps", "batch_size", "microbatches")
+        require_at_least(self, 1, "steps", "batch_size", "microbatches", "weight_shards")
         require_at_least(self, 1, "log_every", "eval_every", "checkpoint_every")
         require_at_least(self, 0, "seed", "learning_rate", "clip_norm", "devices")
         for key in ("seed", "steps", "batch_size"):

@@ -1,12 +1,14 @@
 """Which devices a run uses, and where each array lives.
 
-The mesh has the axis "data", over which the batch or the replicas are split, and with sharded
-tables also "vocab". One device has no mesh.
+The mesh has the axis "data", which splits the batch or the replicas. With `weight_shards` it also
+has "weights", which splits the batch further, and every matrix with its optimiser state. With
+`table_shards` it has "vocab". One device has no mesh.
 """
 
 import contextlib
 import dataclasses
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,34 +18,61 @@ from jax.sharding import AxisType, Mesh, NamedSharding, Sharding, make_single_de
 from jax.sharding import PartitionSpec as P
 
 from softmax_lab.errors import InputError, require
+from softmax_lab.meshes import BATCH_AXES, WEIGHTS_AXIS
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
 class MeshShape:
-    """A task split over `data` times `vocab` devices, whichever those are."""
+    """A task split over `data` × `weights` × `vocab` devices, whichever those are."""
 
     task: Task
     data: int
+    weights: int
     vocab: int
 
-    def state_axes(self, state: Any) -> Any:
-        """For each leaf of a training state, the mesh axis that splits its first dimension, or "".
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The mesh's axes."""
+        others = {WEIGHTS_AXIS: self.weights, "vocab": self.vocab}
+        return {"data": self.data} | {axis: size for axis, size in others.items() if size > 1}
 
-        A table's moments in the optimiser's state are split as the table is.
-        """
+    @property
+    def count(self) -> int:
+        """The number of devices."""
+        return math.prod(self.sizes.values())
 
-        def axis(path: tuple[Any, ...], leaf: Any) -> str:
+    @property
+    def batch_axes(self) -> tuple[str, ...]:
+        """The axes that split a batch."""
+        return tuple(axis for axis in BATCH_AXES if axis in self.sizes)
+
+    def state_specs(self, state: Any) -> Any:
+        """How each leaf of a training state is split. A weight's moments are split as it is."""
+
+        def spec(path: tuple[Any, ...], leaf: Any) -> P:
             names = tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
             if names[0] == "tally" and jax.process_count() > 1:  # Each host reads all of it.
-                return ""
+                return P()
             if self.task.replicas or names[0] == "carry":
-                return "data" if leaf.ndim else ""
+                return P(self.batch_axes) if leaf.ndim else P()
             is_table = any(names[-len(table) :] == table for table in self.task.row_sharded)
-            return "vocab" if is_table and self.vocab > 1 else ""
+            axes: list[str | None] = [None] * leaf.ndim
+            if is_table and self.vocab > 1:
+                axes[0] = "vocab"
+            divisible = [
+                i for i, n in enumerate(leaf.shape) if n % self.weights == 0 and not axes[i]
+            ]
+            if self.weights > 1 and leaf.ndim > 1 and divisible:
+                axes[divisible[0]] = WEIGHTS_AXIS
+            return P(*axes) if any(axes) else P()
 
-        return jax.tree.map_with_path(axis, state)
+        return jax.tree.map_with_path(spec, state)
+
+    def parts(self, spec: P) -> int:
+        """Into how many parts a spec splits an array."""
+        return math.prod(self.sizes[axis] for axis in jax.tree.leaves(tuple(spec)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +87,7 @@ class DeviceMesh(MeshShape):
         ordered = sorted(
             self.available, key=lambda d: (getattr(d, "slice_index", None) or 0, d.process_index)
         )
-        return ordered[: self.data * self.vocab]
+        return ordered[: self.count]
 
     @property
     def mesh(self) -> Mesh | None:
@@ -69,7 +98,7 @@ class DeviceMesh(MeshShape):
         """
         if len(self.devices) == 1:
             return None
-        sizes = {"data": self.data} | ({"vocab": self.vocab} if self.vocab > 1 else {})
+        sizes = self.sizes
         grid = np.array(self.devices, object).reshape(*sizes.values())
         return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
@@ -77,7 +106,7 @@ class DeviceMesh(MeshShape):
         """The context in which the task's functions see the mesh."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
-    def sharding(self, *axes: str | None) -> Sharding:
+    def sharding(self, *axes: Any) -> Sharding:
         """Splits an array's leading dimensions over these axes, and copies it over the others."""
         if self.mesh is None:
             return make_single_device_sharding(self.devices[0])
@@ -85,13 +114,13 @@ class DeviceMesh(MeshShape):
 
     def state_shardings(self, state: Any) -> Any:
         """A sharding for each leaf of a training state."""
-        axes = self.state_axes(state)
-        return jax.tree.map(lambda axis: self.sharding(axis) if axis else self.sharding(), axes)
+        return jax.tree.map(lambda spec: self.sharding(*spec), self.state_specs(state))
 
     def __str__(self) -> str:
         used, present, hosts = self.devices, len(self.available), _hosts(self.available)
         text = f"{len(used)} of {present} devices" if present > 1 else "1 device"
         text += f" ({used[0].device_kind})" + (f" of {hosts} hosts" if hosts > 1 else "")
+        text += f", which split the weights {self.weights}-fold" * (self.weights > 1)
         if self.vocab < self.task.table_shards:
             asked = self.task.table_shards
             return f"{text}, which split each table {self.vocab}-fold, not {asked}-fold as asked"
@@ -104,7 +133,7 @@ def choose_placement(
     """Places a task on some of these devices, which by default are all that JAX sees."""
     available = tuple(jax.devices() if available is None else available)
     layout = choose_layout(settings, task, len(available), use_all=_hosts(available) > 1)
-    return DeviceMesh(task, layout.data, layout.vocab, available)
+    return DeviceMesh(task, layout.data, layout.weights, layout.vocab, available)
 
 
 def choose_layout(
@@ -131,14 +160,22 @@ def choose_layout(
             + ("." if use_all else f", or set devices to one of {fits}.")
         )
     count = asked or fits[-1]
-    return MeshShape(task, count // math.gcd(count, shards), math.gcd(count, shards))
+    vocab = math.gcd(count, shards)
+    weights = math.gcd(count // vocab, settings.weight_shards)
+    require(not (task.replicas and settings.weight_shards > 1), "Replicas take no weight_shards.")
+    if weights < settings.weight_shards:
+        warnings.warn(
+            f"weight_shards={settings.weight_shards} does not divide the {count // vocab} devices "
+            f"that split the batch, so the weights are split {weights}-fold.",
+            stacklevel=2,
+        )
+    return MeshShape(task, count // vocab // weights, weights, vocab)
 
 
 def split_batch(batch: Any) -> Any:
-    """Spreads each leaf's leading axis over the "data" axis of the mesh, if there is one."""
-    if jax.sharding.get_abstract_mesh().empty:
-        return batch
-    return jax.lax.with_sharding_constraint(batch, P("data"))
+    """Spreads each leaf's leading axis over the mesh, if there is one."""
+    axes = tuple(axis for axis in BATCH_AXES if axis in jax.sharding.get_abstract_mesh().axis_names)
+    return jax.lax.with_sharding_constraint(batch, P(axes)) if axes else batch
 
 
 def is_writer() -> bool:

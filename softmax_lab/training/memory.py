@@ -61,11 +61,12 @@ def size_in_bytes(tree: Any) -> int:
 
 def require_room_for_state(state: Any, layout: MeshShape, room: DeviceMemory) -> None:
     """Refuses weights and optimiser state whose shapes alone outgrow a device."""
-    parts = {"": 1, "data": layout.data, "vocab": layout.vocab}
     sizes = jax.tree.map(
-        lambda leaf, axis: size_in_bytes(leaf) // parts[axis], state, layout.state_axes(state)
+        lambda leaf, spec: size_in_bytes(leaf) // layout.parts(spec),
+        state,
+        layout.state_specs(state),
     )
-    room.require(sum(jax.tree.leaves(sizes)), layout.data * layout.vocab, "its state")
+    room.require(sum(jax.tree.leaves(sizes)), layout.count, "its state")
 
 
 def require_room_for_step(step: jax.stages.Traced, devices: int, room: DeviceMemory) -> None:
@@ -109,7 +110,8 @@ def explaining_memory(settings: Settings) -> Iterator[None]:
         raise InputError(
             f"The run does not fit in memory ({cause[:200]}). Lower "
             f"{', '.join(settings.memory_keys)} or the sizes in model={settings.model}{head}. "
-            "Where only a step does not fit, microbatches and remat help too."
+            "Where only a step does not fit, microbatches and remat help too, and on several "
+            "devices weight_shards."
         ) from error
 
 

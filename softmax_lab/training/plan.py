@@ -80,7 +80,7 @@ def make_plan(
     layout: MeshShape
     if elsewhere:
         layout = choose_layout(settings, task, elsewhere.devices)
-        placement = DeviceMesh(task, 1, 1, jax.devices())
+        placement = DeviceMesh(task, 1, 1, 1, jax.devices())
     else:
         layout = placement = choose_placement(settings, task)
     room = elsewhere or memory.DeviceMemory.here()
@@ -88,7 +88,7 @@ def make_plan(
         shapes = _state_shapes(trainer, placement)
         memory.require_room_for_state(shapes, layout, room)
         step = _trace(trainer, placement, shapes)
-        memory.require_room_for_step(step, layout.data * layout.vocab, room)
+        memory.require_room_for_step(step, layout.count, room)
     variants = {**task.variants, **variants}
     return Plan(folder, given, variants, trainer, placement, earlier, checkpoint, shapes, step)
 
@@ -132,7 +132,7 @@ def _state_shapes(trainer: Trainer, placement: DeviceMesh) -> State:
 def _trace(trainer: Trainer, placement: DeviceMesh, shapes: State) -> jax.stages.Traced:
     shardings, whole = jax.tree.map(lambda leaf: leaf.sharding, shapes), placement.sharding()
     of_inputs = dict.fromkeys(StepInputs._fields, whole) | {
-        "block": placement.sharding(None, "data")
+        "block": placement.sharding(None, placement.batch_axes)
     }
     # On a GPU, XLA would search for minutes for ways to tile the tiny norms of replicas.
     for_replicas = {"xla_disable_hlo_passes": "triton-softmax-rewriter"}

@@ -63,7 +63,7 @@ class Recorder:
             "assets": list(task.assets),
             "versions": _versions(),
             "device": jax.devices()[0].device_kind,
-            "devices": plan.placement.data * plan.placement.vocab,
+            "devices": plan.placement.count,
         }
         if is_writer():
             self._open_folder(config, paths.earlier_runs(opened), used)

@@ -144,7 +144,8 @@ def _require_same_config(given: Settings, folder: RunFolder, summary: Summary) -
     require(
         not changed,
         f"{folder.path} holds a run with a different config ({changes}). Choose another workdir. "
-        "To resume, change only steps, devices, microbatches, remat and the *_every keys.",
+        "To resume, change only steps, devices, weight_shards, microbatches, remat and the *_every "
+        "keys.",
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import multihost_utils
 
 from softmax_lab.errors import require
@@ -65,7 +66,9 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _launch(plan: Plan, claim_folder: Callable[[], None]) -> dict[str, Any]:
     placement = plan.placement
-    with Prefetcher(plan.trainer, placement.sharding(), placement.sharding(None, "data")) as feed:
+    with Prefetcher(
+        plan.trainer, placement.sharding(), placement.sharding(None, placement.batch_axes)
+    ) as feed:
         state = jax.block_until_ready(_first_state(plan, feed.constant))
         advance = plan.step.lower().compile()
         multihost_utils.sync_global_devices("every host has read the run folder")
@@ -82,9 +85,16 @@ def _launch(plan: Plan, claim_folder: Callable[[], None]) -> dict[str, Any]:
 def _first_state(plan: Plan, inputs: StepInputs) -> State:
     if plan.checkpoint:
         return plan.checkpoint.restore(plan.shapes)
-    init = jax.jit(plan.trainer.init, out_shardings=plan.shardings)
+    init = jax.jit(plan.trainer.init, out_shardings=plan.shardings, donate_argnums=1)
     given = plan.trainer.task.initial_params
-    return init(inputs, given() if callable(given) else given)
+    params = given() if callable(given) else given
+    return init(inputs, params and jax.tree.map(_placed, plan.shapes.params, params))
+
+
+def _placed(like: jax.ShapeDtypeStruct, leaf: Any) -> jax.Array:
+    """Reads one array, and gives each device only its shard. No host holds the whole model."""
+    array = np.array(leaf, like.dtype)
+    return jax.make_array_from_callback(like.shape, like.sharding, array.__getitem__)
 
 
 def _tell(message: str) -> None:

@@ -1,6 +1,7 @@
 """Opens a trained model, to use it or to evaluate it again. No code in its folder is run."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from softmax_lab.tasks.language_model import (
     restoring,
 )
 from softmax_lab.tasks.language_model.loaded import LoadedModel
-from softmax_lab.tasks.task import BY_POSITION, Evaluation, History, SavedRun, points
+from softmax_lab.tasks.task import BY_POSITION, Evaluation, History, Params, SavedRun, Task, points
 from softmax_lab.terminal import say
 from softmax_lab.training import resuming, run_folder
 from softmax_lab.training.checkpoints import Checkpoint, best_checkpoint, newest_checkpoint
@@ -81,10 +82,10 @@ def load_model(
 
     Args:
         source: A run folder, a Hugging Face folder of safetensors, or a model's name on that hub.
-            GPT-2, Llama, SmolLM2, Qwen2 and Qwen3 are implemented.
+            GPT-2, Llama, Mistral, Qwen2, Qwen3, Gemma 2 and Gemma 3 are implemented.
         overrides: Settings to use in place of the model's own, by dotted key, such as
-            `{"attention.scaling": "log_n"}`. These can change: `context`, `dtype`, `attention.*`
-            and the options under `model` that have no weights.
+            `{"attention.scaling": "log_n"}`. These can change: `context`, `dtype`, `remat`,
+            `microbatches`, `attention.*` and the options under `model` that have no weights.
         checkpoint: For a run folder, `last`, or `best` for its lowest validation perplexity.
 
     Raises:
@@ -127,6 +128,7 @@ def evaluate(
     workdir: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
     checkpoint: str = "last",
+    stride: int | None = None,
 ) -> dict[str, Any]:
     """The final evaluation's metrics, from a run's `last` or `best` checkpoint.
 
@@ -138,18 +140,29 @@ def evaluate(
     with explaining_memory(saved.settings):
         saved = overridden(saved, overrides)
         task = resuming.rebuilt_task(saved.settings, History(saved, open_run), folder, summary)
-        found = task.evaluate(jax.device_put(saved.params), True)
+        found = _final_evaluation(task, jax.device_put(saved.params), stride)
     return _plain(found, chosen.read("tally")["tally"]["diverged_at"] > 0)
 
 
-def evaluate_pretrained(source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def evaluate_pretrained(
+    source: str, overrides: Mapping[str, Any], stride: int | None = None
+) -> dict[str, Any]:
     """The metrics that a run on the corpus of the `data.*` overrides would have before training."""
     data = {key: value for key, value in overrides.items() if key.startswith("data.")}
     saved = pretrained.as_run(source, data)
     with explaining_memory(saved.settings):
         saved = overridden(saved, {k: v for k, v in overrides.items() if k not in data})
         task = tasks.build(saved.settings, History(saved, open_run))
-        return _plain(task.evaluate(saved.params, True), diverged=False)
+        return _plain(_final_evaluation(task, saved.params, stride), diverged=False)
+
+
+def _final_evaluation(task: Task, params: Params, stride: int | None) -> Evaluation:
+    if stride is None:
+        return task.evaluate(params, True)
+    require(
+        "stride" in inspect.signature(task.evaluate).parameters, "--stride needs a language model."
+    )
+    return task.evaluate(params, True, stride=stride)  # type: ignore[call-arg]
 
 
 def _plain(found: Evaluation, diverged: Any) -> dict[str, Any]:

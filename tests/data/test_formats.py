@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from softmax_lab.data import labelled, parallel, sources
+from softmax_lab.data.corpus import encode
 from softmax_lab.data.settings import DataSettings
 from softmax_lab.data.tokenizers import WordTokenizer
 from softmax_lab.errors import InputError
@@ -68,7 +69,7 @@ def test_every_reader_refuses_another_format(tmp_path):
     for read in (
         lambda: parallel.load(parallel.ParallelSettings(source=str(tmp_path))),
         lambda: labelled.load(labelled.LabelledSettings(source=path), 50),
-        lambda: sources.encode(tmp_path / "test.en", known, DataSettings()),
+        lambda: encode(sources.reader_of_file(tmp_path / "test.en", DataSettings()), known),
     ):
         with pytest.raises(InputError, match="HTML"):
             read()

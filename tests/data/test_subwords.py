@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from softmax_lab.data import cache, passages, sources, tokenizers
+from softmax_lab.data.corpus import encode
 from softmax_lab.data.settings import DataSettings
 from softmax_lab.data.tokenizers import SubwordTokenizer, byte_pairs
 from softmax_lab.errors import InputError
@@ -144,7 +145,7 @@ def test_a_long_text_gets_the_ids_that_it_would_get_whole(tmp_path, monkeypatch,
     if kind == "byte level":
         tokenizer = byte_pairs.bpe(lambda: [PROSE], vocab_size=300)
     (tmp_path / "a.txt").write_bytes(PROSE.replace("\n", "\r\n").encode("utf-8-sig"))
-    ids, size = sources.encode(tmp_path / "a.txt", tokenizer, DataSettings())
+    ids, size = encode(sources.reader_of_file(tmp_path / "a.txt", DataSettings()), tokenizer)
     assert (ids.tolist(), size) == (tokenizer.encode(PROSE).tolist(), len(PROSE.encode()))
 
 

@@ -12,6 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from softmax_lab.data import passages, progress, sources, tables, token_file
+from softmax_lab.data.corpus import encode
 from softmax_lab.data.settings import DataSettings
 from softmax_lab.errors import InputError
 
@@ -168,7 +169,7 @@ def test_a_document_ends_in_exactly_one_end_of_text(tmp_path, tokenizer, text, e
 
 def test_a_table_is_scored_whole(tmp_path):
     tokenizer = load(tmp_path / "a.csv", delimited()).tokenizer
-    ids, size = sources.encode(tmp_path / "a.csv", tokenizer, DataSettings())
+    ids, size = encode(sources.reader_of_file(tmp_path / "a.csv", DataSettings()), tokenizer)
     assert (documents(ids), size) == (TEXTS, len("".join(TEXTS).encode()))
 
 

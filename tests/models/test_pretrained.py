@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from safetensors.numpy import load_file, save_file
 
 from softmax_lab import load_model
@@ -25,12 +26,17 @@ def logits(model, ids=IDS):
         ("llama", {"shards": 3}),
         ("qwen2", {"dtype": jnp.bfloat16}),
         ("qwen3", {"dtype": np.float16}),
+        ("mistral", {}),
+        ("gemma2", {}),
+        ("gemma3_text", {}),
     ],
 )
 def test_logits_match_the_familys_own_equations(tmp_path, family, files):
     tensors = tiny_models.write(tmp_path, family, **files)
     expected = tiny_models.logits(family, tensors, IDS[0])
-    np.testing.assert_allclose(logits(load_model(tmp_path)), expected, atol=1e-4)
+    model = load_model(tmp_path)
+    found = model.head.log_softmax(model.head_params, model.hidden(IDS))[0]
+    np.testing.assert_allclose(found, scipy.special.log_softmax(expected, -1), atol=1e-4)
 
 
 def test_a_scaling_with_learnt_options_can_replace_the_published_one(tmp_path):
@@ -82,7 +88,7 @@ def test_rows_that_a_mesh_splits_stay_split(tmp_path):
         ("llama", {"num_hidden_layers": 1}, "layers.1.* has no place"),
         ("llama", {"num_hidden_layers": 3}, "lack layers.2"),
         ("llama", {"intermediate_size": 8}, "has the shape"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
+        ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )

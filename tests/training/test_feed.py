@@ -33,7 +33,9 @@ def language_plan(folder, monkeypatch, tokens, model):
 
 def batches(plan, steps):
     placement = plan.placement
-    with Prefetcher(plan.trainer, placement.sharding(), placement.sharding(None, "data")) as own:
+    with Prefetcher(
+        plan.trainer, placement.sharding(), placement.sharding(None, placement.batch_axes)
+    ) as own:
         blocks = [own.at(step).block for step in steps]
     assert all(block.sharding.shard_shape(block.shape)[1] == 1 for block in blocks)
     return [np.asarray(block)[step % len(block)] for block, step in zip(blocks, steps, strict=True)]

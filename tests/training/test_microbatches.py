@@ -68,7 +68,10 @@ def test_microbatches_on_a_mesh_train_an_lstm_with_lazy_tables_as_whole_batches_
     def state_after_three_steps(**overrides):
         own = plan(tmp_path, model="lstm(width=4, layers=1)", head="tree", **overrides)
         at = own.placement
-        with at.active(), Prefetcher(own.trainer, at.sharding(), at.sharding(None, "data")) as feed:
+        with (
+            at.active(),
+            Prefetcher(own.trainer, at.sharding(), at.sharding(None, "data")) as feed,
+        ):
             state = jax.jit(own.trainer.init, out_shardings=own.shardings)(feed.constant, None)
             advance = own.step.lower().compile()
             for step in np.arange(3, dtype=np.int32):

@@ -76,6 +76,7 @@ class Program:
     def __init__(self, compiled: Any) -> None:
         self.text: str = compiled.as_text()
         self.temporary_mb: float = compiled.memory_analysis().temp_size_in_bytes / 1e6
+        self.arguments_mb: float = compiled.memory_analysis().argument_size_in_bytes / 1e6
         self.computations: dict[str, Computation] = {}
         for line in self.text.splitlines():
             if header := re.match(r"(ENTRY )?%([\w.-]+) .*{$", line):

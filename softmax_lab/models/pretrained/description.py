@@ -2,8 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from softmax_lab import variants
 from softmax_lab.errors import require
@@ -15,6 +15,7 @@ _HARMLESS = re.compile(
     # Training, other heads, and the choice of kernels and outputs.
     r"|.*drop.*|initializer_range|gradient_checkpointing|pretraining_tp|summary_.*|id2label"
     r"|label2id|num_labels|problem_type|finetuning_task|task_specific_params|use_cache"
+    r"|cache_implementation|sliding_window_size"
     r"|reorder_and_upcast_attn|attn_implementation|return_dict|output_.*|chunk_size_feed_forward"
     # The defaults of generation, which older versions saved here.
     r"|m(ax|in)_length|do_sample|temperature|top_[kp]|typical_p|num_.*(beam|return).*|.*_penalty"
@@ -40,6 +41,10 @@ class Config:
             f"config.json's {key} must be a {kind.__name__}.",
         )
         return variants.convert(self.values[key], kind, f"config.json's {key}")
+
+    def nullable(self, key: str, kind: Any, default: Any) -> Any:
+        """A value for which null means none, and only absence the default."""
+        return self.get(key, kind, None if key in self.values else default)
 
     def one_of(self, key: str, *implemented: Any) -> Any:
         """A value that is among those that we implement. The first is the default."""
@@ -69,6 +74,8 @@ class Description:
     Attributes:
         options: The arguments of `model=transformer(...)`.
         scaling: The call string of its attention scaling.
+        normalizer: That of its attention's normaliser.
+        soft_cap: The cap on its logits, if any.
         vocab_size: The rows of its tables, which may be more than its tokeniser has tokens.
         context: The most tokens that it is made to read at once.
         tied: Whether its output layer scores with its input table.
@@ -76,6 +83,26 @@ class Description:
 
     options: Mapping[str, Any]
     scaling: str = "sqrt_d"
+    normalizer: str = "softmax"
+    soft_cap: float | None = None
     vocab_size: int
     context: int
     tied: bool
+
+
+class Link(NamedTuple):
+    """Some of our parameters and the checkpoint's tensors that hold the same rows, in order.
+
+    Attributes:
+        ours: Paths within the transformer's parameters, such as `layer_0/attention/query/weight`.
+        theirs: The tensors' names. They have equally many rows.
+        transposed: Whether they store a matrix as `[inputs, outputs]`.
+        offset: What we add to them. Gemma's norms multiply by 1 + weight.
+        optional: Whether they may be absent, and are then zero.
+    """
+
+    ours: Sequence[str]
+    theirs: Sequence[str]
+    transposed: bool = False
+    offset: float = 0.0
+    optional: bool = False

@@ -10,6 +10,7 @@ from softmax_lab.errors import InputError, local_path, require
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -59,6 +60,10 @@ class Files:
             raise InputError(f"The {name} of {self.source} is not valid JSON: {error}") from None
         require(isinstance(document, dict), f"The {name} of {self.source} holds no JSON object.")
         return document
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if the model has no such file."""
+        return self.read_json(name) if self.find(name, optional=True) else {}
 
     def shards(self) -> list[Path]:
         """The safetensors files that hold the weights between them."""

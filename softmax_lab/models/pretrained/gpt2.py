@@ -1,20 +1,23 @@
 """GPT-2 (Radford et al., 2019) as a case of our transformer."""
 
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator
 
 from softmax_lab.models.architecture import Architecture
-from softmax_lab.models.pretrained.description import Config, Description
-from softmax_lab.models.pretrained.tensors import Tensors
+from softmax_lab.models.pretrained.description import Config, Description, Link
 
-INPUT_TABLE = "wte.weight"
+PREFIX, INPUT_TABLE = "transformer.", "wte.weight"
 _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu": "gelu",
     "relu": "relu",
+}
+_LINEAR = {
+    "attn.c_attn": ["attention/query", "attention/key_value"],
+    "attn.c_proj": ["attention/output"],
+    "mlp.c_fc": ["feed_forward/hidden"],
+    "mlp.c_proj": ["feed_forward/output"],
 }
 
 
@@ -47,40 +50,18 @@ def describe(config: Config) -> Description:
     )
 
 
-def layer(tensors: Tensors, a: Architecture, index: int) -> dict[str, Any]:
-    """The parameters of one `Block`."""
-
-    def linear(name: str, outputs: int, inputs: int) -> dict[str, np.ndarray]:
-        # GPT-2 stores a matrix as [inputs, outputs], and we the other way round.
-        weight = tensors.read(f"h.{index}.{name}.weight", inputs, outputs).T
-        return {"weight": weight, "bias": tensors.read(f"h.{index}.{name}.bias", outputs)}
-
-    joined = linear("attn.c_attn", 3 * a.width, a.width)  # Queries, keys and values, in this order.
-    return {
-        "attention_residual": {"norm": _norm(tensors, f"h.{index}.ln_1", a.width)},
-        "attention": {
-            "query": {name: array[: a.width] for name, array in joined.items()},
-            "key_value": {name: array[a.width :] for name, array in joined.items()},
-            "output": linear("attn.c_proj", a.width, a.width),
-        },
-        "feed_forward_residual": {"norm": _norm(tensors, f"h.{index}.ln_2", a.width)},
-        "feed_forward": {
-            "hidden": linear("mlp.c_fc", a.ffn_width, a.width),
-            "output": linear("mlp.c_proj", a.width, a.ffn_width),
-        },
-    }
-
-
-def outside_layers(tensors: Tensors, a: Architecture) -> dict[str, Any]:
-    """The other parameters of the `Transformer`."""
-    return {
-        "positions": {"table": tensors.read("wpe.weight", a.max_positions, a.width)},
-        "final_norm": _norm(tensors, "ln_f", a.width),
-    }
-
-
-def _norm(tensors: Tensors, name: str, width: int) -> dict[str, np.ndarray]:
-    return {
-        "scale": tensors.read(f"{name}.weight", width),
-        "bias": tensors.read(f"{name}.bias", width),
-    }
+def links(a: Architecture, family: str) -> Iterator[Link]:
+    """Where a checkpoint keeps each parameter of the transformer."""
+    yield Link(["positions/table"], ["wpe.weight"])
+    norms = {"final_norm": "ln_f"}
+    for index in range(a.layers):
+        ours, theirs = f"layer_{index}", f"h.{index}"
+        norms[f"{ours}/attention_residual/norm"] = f"{theirs}.ln_1"
+        norms[f"{ours}/feed_forward_residual/norm"] = f"{theirs}.ln_2"
+        for name, parts in _LINEAR.items():
+            for kind in ("weight", "bias"):
+                paths = [f"{ours}/{part}/{kind}" for part in parts]
+                yield Link(paths, [f"{theirs}.{name}.{kind}"], transposed=True)
+    for path, name in norms.items():
+        yield Link([f"{path}/scale"], [f"{name}.weight"])
+        yield Link([f"{path}/bias"], [f"{name}.bias"])

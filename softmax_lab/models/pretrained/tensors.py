@@ -1,8 +1,9 @@
 """The tensors of a checkpoint, read one at a time so that loading needs little spare memory."""
 
 import contextlib
+import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,17 @@ _BODY_PREFIX = re.compile(r"^(transformer|model)\.")
 """A checkpoint's names have one of these if it was saved with its output layer."""
 _BUFFER = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")
 """Masks and frequencies that older versions of transformers saved beside the weights."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lazy:
+    """An array that stays on disk until `np.asarray` reads it, and is not kept afterwards."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)
 
 
 class Tensors:
@@ -32,23 +44,25 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def read(self, name: str, *shape: int) -> np.ndarray:
-        """A tensor in float32, which must have this shape."""
+    def stored(self, name: str, *shape: int) -> Callable[[], np.ndarray]:
+        """What reads a tensor in float32. That it is there, with this shape, is checked now."""
         require(name in self, f"The weights lack {name}, which config.json calls for.")
         shard, stored_name = self._places[name]
-        # The file is mapped anew each time, or all of it would stay in memory beside its copy.
         with _opened(shard) as file:
             header = file.get_slice(stored_name)
-            require(
-                header.get_dtype() in _FLOATS,
-                f"{name} has the type {header.get_dtype()}. Quantised weights are not implemented.",
-            )
-            require(
-                tuple(header.get_shape()) == shape,
-                f"{name} has the shape {tuple(header.get_shape())}, but config.json gives {shape}.",
-            )
-            self._unread.discard(name)
-            return file.get_tensor(stored_name).astype(jnp.float32, copy=False)
+            dtype, found = header.get_dtype(), tuple(header.get_shape())
+        require(
+            dtype in _FLOATS, f"{name} has the type {dtype}. Quantised weights are not implemented."
+        )
+        require(found == shape, f"{name} has the shape {found}, but config.json gives {shape}.")
+        self._unread.discard(name)
+
+        def read() -> np.ndarray:
+            # The file is mapped anew each time, or all of it would stay in memory beside its copy.
+            with _opened(shard) as file:
+                return file.get_tensor(stored_name).astype(jnp.float32, copy=False)
+
+        return read
 
     def require_all_read(self) -> None:
         """Refuses a checkpoint with weights that our transformer would leave out."""

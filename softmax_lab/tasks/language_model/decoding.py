@@ -20,19 +20,32 @@ Reader = Callable[[Text], Float[Array, "rows dim"]]
 
 CHUNK = 64
 """A prompt enters the cache this many tokens at a time, so one program serves every prompt."""
+CHUNK_TOKENS = 256
+"""A batch takes shorter chunks, of about this many tokens in all."""
 FEWEST_IN_A_CHUNK = 8
 """Fewer tokens than this are read faster one by one."""
 SMALLEST_CACHE = 128
 
 
-def reader(network: Network, params: Params, *, rows: int, context: int, longest: int) -> Reader:
-    """A reader for `rows` texts of at most `longest` tokens, by a model that sees `context`."""
+def reader(
+    network: Network, params: Params, prompts: Text, *, context: int, longest: int
+) -> Reader:
+    """A reader for texts of at most `longest` tokens, by a model that sees `context`.
+
+    The prompts may be padded on the left with −1, if `takes_padding` says so.
+    """
+    rows, padding = len(prompts), np.argmax(prompts >= 0, axis=1).astype(np.int32)
     if not isinstance(network.body, CausalTransformer):
         return _TokenByToken(network, params, rows, context)
     # A query attends to the whole cache, so that is no larger than the text needs. Its size is a
     # power of two, since each size is compiled anew.
     size = min(context, max(SMALLEST_CACHE, 1 << (longest - 1).bit_length()))
-    return _Cached(network, params, rows, size)
+    return _Cached(network, params, size, padding)
+
+
+def takes_padding(body: Body, context: int, longest: int) -> bool:
+    """Whether texts of unequal lengths can be read together. Each would restart its own window."""
+    return isinstance(body, CausalTransformer) and longest <= context
 
 
 def window_start(place: int, context: int) -> int:
@@ -68,10 +81,13 @@ class _TokenByToken:
 class _Cached:
     """Serves the transformer, whose cache takes many tokens at once and is changed in place."""
 
-    def __init__(self, network: Network, params: Params, rows: int, size: int) -> None:
+    def __init__(self, network: Network, params: Params, size: int, padding: np.ndarray) -> None:
         self._network, self._params, self._size = network, params, size
-        self._cache = _empty_cache(network.body, rows, size)
+        self._cache = _empty_cache(network.body, len(padding), size)
+        if padding.any():
+            self._cache = self._cache._replace(padding=jax.device_put(padding))
         self._start = self._read = 0
+        self._chunk = max(FEWEST_IN_A_CHUNK, min(CHUNK, CHUNK_TOKENS // len(padding)))
 
     def __call__(self, text: Text) -> Array:
         start = window_start(text.shape[1] - 1, self._size)
@@ -79,7 +95,7 @@ class _Cached:
             self._start, self._read = start, 0
         window = text[:, start:]
         while (unread := window.shape[1] - self._read) > 0:
-            count = 1 if unread < FEWEST_IN_A_CHUNK else min(CHUNK, self._size)
+            count = 1 if unread < FEWEST_IN_A_CHUNK else min(self._chunk, self._size)
             # A chunk that would overhang the cache starts earlier, and reads some tokens again.
             first = min(self._read, self._size - count)
             ids = window[:, first : first + count]

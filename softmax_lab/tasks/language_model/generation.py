@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ from softmax_lab.tasks.language_model.network import Network
 from softmax_lab.tasks.task import Params, for_host
 
 MAX_LENGTH = 1_000_000
+MOST_ROWS = 32
+"""So many prompts are continued at once."""
 SHORTLIST_TOP_K = 64
 """With a shortlist and no `top_k`, a token is drawn from this many of the best candidates."""
 _TYPICAL_ROWS, _TYPICAL_LENGTH = 32, 64
@@ -66,12 +69,50 @@ class Sampling:
         )
 
 
-def continuation(
-    network: Network, params: Params, prompt: Text, context: int, how: Sampling, index: Any = None
-) -> Text:
-    """The ids that follow each row of the prompt. With an `index`, they come from its shortlist."""
-    steps = _steps(network, params, prompt, context, how, index)
-    return np.stack([ids for _, ids in steps], axis=1)
+def continuations(
+    network: Network,
+    params: Params,
+    prompts: Sequence[Sequence[int]],
+    context: int,
+    how: Sampling,
+    *,
+    ends: Sequence[int],
+    index: Any = None,
+) -> list[list[int]]:
+    """The ids that follow each prompt, up to the first of the `ends`, which is left out.
+
+    With an `index`, they come from its shortlist.
+    """
+    found: list[list[int]] = [[] for _ in prompts]
+    for number, rows in enumerate(_batches(network, prompts, context, how.length)):
+        longest = max(len(prompts[row]) for row in rows)
+        padded = np.array([[-1] * (longest - len(prompts[row])) + [*prompts[row]] for row in rows])
+        own, is_open = (
+            dataclasses.replace(how, seed=(how.seed + 7919 * number) % 2**31),
+            np.ones(len(rows), bool),
+        )
+        for _, ids in _steps(network, params, padded, context, own, index):
+            is_open &= ~np.isin(ids, ends)
+            if not is_open.any():
+                break
+            for place in np.flatnonzero(is_open):
+                found[rows[place]].append(int(ids[place]))
+    return found
+
+
+def _batches(
+    network: Network, prompts: Sequence[Sequence[int]], context: int, length: int
+) -> Iterator[list[int]]:
+    """The prompts' indices, in batches of like lengths, or of equal ones where need be."""
+
+    def kind(row: int) -> int:
+        size = len(prompts[row])
+        return 0 if decoding.takes_padding(network.body, context, size + length - 1) else size
+
+    order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+    for _, like in itertools.groupby(order, kind):
+        while rows := list(itertools.islice(like, MOST_ROWS)):
+            yield rows
 
 
 def shortlist(network: Network, params: Params, start: Text, context: int) -> Any:
@@ -88,6 +129,7 @@ def shortlist(network: Network, params: Params, start: Text, context: int) -> An
     prompt, how = np.repeat(start, _TYPICAL_ROWS, axis=0), Sampling(length=_TYPICAL_LENGTH)
     typical = jnp.concatenate([h for h, _ in _steps(network, params, prompt, context, how, None)])
     table, bias = params["head"]["embedding"], params["head"]["bias"]
+    bias = jnp.zeros(len(table)) if bias is None else bias
     # Rows that only pad the table for a mesh are banned.
     bias = jnp.where(jnp.arange(len(table)) < head.vocab_size, bias, -jnp.inf)
     return heads.shortlist(table, typical, bias)
@@ -97,10 +139,9 @@ def _steps(
     network: Network, params: Params, prompt: Text, context: int, how: Sampling, index: Any
 ) -> Iterator[tuple[Float[Array, "rows dim"], Int[np.ndarray, " rows"]]]:
     """Each step's hidden vectors, and the ids that were drawn from them."""
-    rows, given = prompt.shape
     text = np.pad(prompt.astype(np.int32), [(0, 0), (0, how.length)])
-    read = decoding.reader(network, params, rows=rows, context=context, longest=text.shape[1] - 1)
-    for place in range(given, text.shape[1]):
+    read = decoding.reader(network, params, prompt, context=context, longest=text.shape[1] - 1)
+    for place in range(prompt.shape[1], text.shape[1]):
         hidden = read(text[:, :place])
         drawn = _draw(network.head, params["head"], hidden, _key(how.seed, place), how, index)
         text[:, place] = _for_host(drawn)

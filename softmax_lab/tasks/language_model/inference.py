@@ -4,15 +4,20 @@ import dataclasses
 import functools
 import math
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from softmax_lab.data import sources
+from softmax_lab.data import answers, corpus, sources
+from softmax_lab.data.chat import checked
+from softmax_lab.data.packing import Rows
 from softmax_lab.data.tokenizers import Tokenizer
 from softmax_lab.errors import local_path, require
+from softmax_lab.models.causal_transformer import CausalTransformer
+from softmax_lab.models.pretrained import Pretrained
 from softmax_lab.tasks.language_model import generation, public_tokenizer, restoring, scoring
 from softmax_lab.tasks.language_model.generation import Sampling
 from softmax_lab.tasks.language_model.network import Network
@@ -26,6 +31,7 @@ class LanguageModel:
 
     `network` and `params` hold the head as `Head.for_inference` gives it, and `trained_head` is
     the head with its parameters as they were trained. A public model's counts are all zero.
+    `published` holds a public model's small files, and `facts` are those of the run's summary.
     """
 
     def __init__(
@@ -35,25 +41,48 @@ class LanguageModel:
         counts: np.ndarray,
         network: Network,
         params: Params,
+        published: Mapping[str, Any],
+        facts: Mapping[str, Any],
     ) -> None:
         self.settings, self.tokenizer, self._counts = settings, tokenizer, counts
         self.trained_head = network.head, network.head_params(params)
         head, head_params = network.head.for_inference(network.head_params(params))
         self.network = dataclasses.replace(network, head=head, tied=False)
         self.params = params | {"head": head_params}
+        self.trained = network, params
+        self._published, self._facts = published, facts
+
+    def with_params(self, params: Params) -> "LanguageModel":
+        """The same model with other trained parameters."""
+        own = self.settings, self.tokenizer, self._counts, self.trained[0], params
+        return LanguageModel(*own, self._published, self._facts)
+
+    def published_files(self) -> Mapping[str, Any]:
+        """A public model's small files: the run's copies or, if it has none, the model's own."""
+        if self.settings.pretrained and not self._published:
+            self._published = public_tokenizer.published(Pretrained.at(self.settings.pretrained))
+        return self._published
 
     @classmethod
     def from_run(cls, saved: SavedRun) -> "LanguageModel":
         """The model at a run's checkpoint."""
         settings, vocabulary = restoring.settings(saved), restoring.vocabulary(saved)
         network, params = jax.device_put((restoring.network(saved, vocabulary), saved.params))
-        return cls(settings, restoring.tokenizer(saved), vocabulary.counts, network, params)
+        own = settings, restoring.tokenizer(saved), vocabulary.counts, network, params
+        return cls(*own, saved.assets.get("published", {}), saved.facts)
 
-    def surprisal(self, tokens: np.ndarray, context: int | None = None) -> Surprisal:
+    def surprisal(
+        self, tokens: np.ndarray, context: int | None = None, *, stride: int | None = None
+    ) -> Surprisal:
         """Predicts each token once, in windows of `context`, starting after an end of text."""
         context = self.settings.context if context is None else context
         require(context >= 1, f"context must be at least 1, not {context}.")
-        return scoring.measure(self.network, self.params, tokens, context, self.tokenizer)
+        sizes: dict[str, Any] = {"context": context, "stride": stride, "most_rows": self._most_rows}
+        return scoring.measure(self.network, self.params, tokens, self.tokenizer, **sizes)
+
+    def answers_surprisal(self, rows: Rows) -> Surprisal:
+        """Predicts the answers of packed examples."""
+        return scoring.measure_rows(self.network, self.params, rows, self._most_rows)
 
     def metrics(self, split: str, surprisal: Surprisal, text_bytes: int | None) -> dict[str, Any]:
         """A text's metrics. The unigram model counts a word that training lacks as seen once.
@@ -80,14 +109,27 @@ class LanguageModel:
         field: str | None = None,
         format: Any = None,
         context: int | None = None,
+        stride: int | None = None,
     ) -> dict[str, Any]:
         """The `text/*` metrics of a file. `encoding` and `field` default to the run's settings."""
         data = self.settings.data
         data = dataclasses.replace(
             data, encoding=encoding or data.encoding, field=field or data.field, format=format or ""
         )
-        tokens, text_bytes = sources.encode(local_path(path, "file"), self.tokenizer, data)
-        surprisal = self.surprisal(tokens, context)
+        reader = sources.reader_of_file(local_path(path, "file"), data)
+        if answers.fields(reader):
+            require(stride is None, "Examples are scored whole, so a stride does not apply.")
+            require(self.packs, "Only a transformer scores fine-tuning data.")
+            examples, context = (
+                answers.of_file(reader, self._chat_encoder()),
+                context or self.settings.context,
+            )
+            rows, cut = answers.packed(examples, context)
+            return self.metrics("text", self.answers_surprisal(rows), None) | {
+                "text/cut_examples": cut
+            }
+        tokens, text_bytes = corpus.encode(reader, self.tokenizer)
+        surprisal = self.surprisal(tokens, context, stride=stride)
         by_position = points(f"text/{BY_POSITION}", surprisal.by_position())
         return self.metrics("text", surprisal, text_bytes) | by_position
 
@@ -101,18 +143,43 @@ class LanguageModel:
         top_p: float | None = None,
         seed: int = 0,
         shortlist: bool = False,
+        stop: bool = True,
+        chat: bool = False,
     ) -> str:
-        """The prompt and `length` further tokens. Temperature 0 takes the likeliest each time."""
+        """The prompt and its continuation or, with `chat`, the answer to it as a user's message."""
         how = Sampling(length=length, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-        return prompt + self.continuation(prompt, how, shortlist=shortlist)
+        if chat:
+            messages = [{"role": "user", "content": prompt}]
+            return self.replies([messages], how, shortlist=shortlist, stop=stop)[0]
+        return prompt + self.continuations([prompt], how, shortlist=shortlist, stop=stop)[0]
 
-    def continuation(self, prompt: str, how: Sampling, *, shortlist: bool = False) -> str:
-        """The text that the drawn tokens add to the prompt."""
-        index = self._shortlist if shortlist else None
-        ids = generation.continuation(
-            self.network, self.params, self._opened(prompt), self.settings.context, how, index
+    def continuations(self, prompts: Sequence[str], how: Sampling, **options: bool) -> list[str]:
+        """The text that the drawn tokens add to each prompt."""
+        drawn = self._draw([self._opened(prompt) for prompt in prompts], how, **options)
+        return list(map(self.tokenizer.continuation, prompts, drawn))
+
+    def replies(self, conversations: Sequence[Any], how: Sampling, **options: bool) -> list[str]:
+        """The assistant's next message in each conversation."""
+        encoder = self._chat_encoder()
+        prompts = [encoder.chat(checked(own), prompt=True) for own in conversations]
+        return list(map(self.tokenizer.decode, self._draw(prompts, how, **options)))
+
+    def answer_to(self, prompt: list[int], *, length: int) -> str:
+        """The likeliest continuation of some ids, token by token."""
+        return self.tokenizer.decode(
+            self._draw([prompt], Sampling(length=length, temperature=0))[0]
         )
-        return self.tokenizer.continuation(prompt, ids[0])
+
+    @property
+    def packs(self) -> bool:
+        """Whether the body can read several sequences in one row."""
+        return isinstance(self.network.body, CausalTransformer)
+
+    @property
+    def encoder(self) -> answers.Encoder:
+        """How the model reads a prompt."""
+        is_public = bool(self.settings.pretrained)
+        return public_tokenizer.encoder(self.tokenizer, self._published, is_public=is_public)
 
     def diagnose(self, tokens: np.ndarray) -> tuple[dict[str, float], dict[str, np.ndarray]]:
         """The body's own scalars and images, on the first window of these tokens."""
@@ -122,16 +189,44 @@ class LanguageModel:
 
     @functools.cached_property
     def _shortlist(self) -> Any:
-        start, context = self._opened(""), self.settings.context
+        start, context = np.array([self._opened("")]), self.settings.context
         return generation.shortlist(self.network, self.params, start, context)
 
-    def _opened(self, prompt: str) -> np.ndarray:
-        """The prompt's ids as one row, after whatever the model has read before every text."""
-        ids, end = self.tokenizer.encode(prompt).tolist(), [self.tokenizer.end]
-        if not self.settings.pretrained:
-            return np.array([end * (self.network.body.history + 1) + ids])
-        opening = public_tokenizer.opening(self.tokenizer)
-        return np.array([(ids if ids[: len(opening)] == opening else opening + ids) or end])
+    @property
+    def _most_rows(self) -> int:
+        """Where a step is split to fit, an evaluation holds no more rows than a microbatch."""
+        parts = self.settings.microbatches
+        return self.settings.batch_size // parts if parts > 1 else scoring.TOKENS_AT_ONCE
+
+    def _chat_encoder(self) -> answers.Encoder:
+        self.published_files()
+        return self.encoder
+
+    def _opened(self, prompt: str) -> list[int]:
+        """The prompt's ids, after whatever the model has read before every text."""
+        return [self.tokenizer.end] * self.network.body.history + self.encoder.prompt(prompt)
+
+    def _draw(
+        self,
+        prompts: Sequence[list[int]],
+        how: Sampling,
+        *,
+        shortlist: bool = False,
+        stop: bool = True,
+    ) -> list[list[int]]:
+        # In any other model of ours, the end token may only end a line.
+        knows_ends = self.settings.pretrained or "examples" in self._facts.get("splits", {}).get(
+            "train", ()
+        )
+        ends = (
+            public_tokenizer.end_tokens(self.tokenizer, self._published)
+            if stop and knows_ends
+            else []
+        )
+        index, context = self._shortlist if shortlist else None, self.settings.context
+        return generation.continuations(
+            self.network, self.params, prompts, context, how, ends=ends, index=index
+        )
 
 
 @jax.jit

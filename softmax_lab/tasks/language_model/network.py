@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from softmax_lab import optim
+from softmax_lab.data.packing import Rows
 from softmax_lab.errors import require
 from softmax_lab.heads.base import Head
 from softmax_lab.models import BODIES
@@ -54,19 +55,20 @@ class Network:
         return own | {"bias": None} if self.unbiased else own
 
     def hidden(
-        self, params: Params, ids: Int[Array, "batch window"], carry: Any
+        self, params: Params, ids: Int[Array, "batch window"], carry: Any, segments: Any = None
     ) -> tuple[Float[Array, "batch length dim"], Any]:
         """The hidden vectors without dropout, and the next carry."""
         inputs, _ = self.input_layer.embed(params["input"], ids)
-        return self.body.apply({"params": params["body"]}, inputs, carry, train=False)
+        return self.body.apply(
+            {"params": params["body"]}, inputs, carry, train=False, **_packed(segments)
+        )
 
     def infer(
-        self, params: Params, ids: Any, carry: Any
+        self, params: Params, ids: Any, carry: Any, segments: Any = None
     ) -> tuple[Float[Array, "batch length dim"], Any]:
         """`hidden`, compiled. A transformer also takes a `Cache` as its carry, and uses it up."""
-        return self.body.infer(
-            params["body"], _embed(self.input_layer, params["input"], ids), carry
-        )
+        inputs = _embed(self.input_layer, params["input"], ids)
+        return self.body.infer(params["body"], inputs, carry, **_packed(segments))
 
     def decode(
         self, params: Params, ids: Int[Array, "batch window"], carry: Any
@@ -76,23 +78,24 @@ class Network:
         return self.body.apply({"params": params["body"]}, inputs, carry, method="decode")
 
     def loss_and_grad(
-        self, params: Params, carry: Any, ids: Int[Array, "batch window"], key: PRNGKeyArray
+        self, params: Params, carry: Any, rows: Rows, key: PRNGKeyArray
     ) -> tuple[Array, Params, Any]:
-        """The loss of predicting each id from those before it, its gradients and the next carry.
+        """The loss of predicting each target, its gradients and the next carry.
 
         The three parts are chained by hand, because `jax.grad` would make each table's gradient
         dense.
         """
         dropout_key, head_key = jax.random.split(key)
-        inputs, input_pullback = self.input_layer.embed(params["input"], ids[:, :-1])
+        inputs, input_pullback = self.input_layer.embed(params["input"], rows.ids)
 
         def body(body_params: Params, inputs: Array) -> Any:
             variables, rngs = {"params": body_params}, {"dropout": dropout_key}
-            return self.body.apply(variables, inputs, carry, train=not self.frozen, rngs=rngs)
+            options = {"train": not self.frozen, **_packed(rows.segments)}
+            return self.body.apply(variables, inputs, carry, rngs=rngs, **options)
 
         hidden, body_pullback, carry = jax.vjp(body, params["body"], inputs, has_aux=True)
         loss, (head_grads, hidden_grad) = self.head.value_and_sparse_grad(
-            self.head_params(params), hidden, ids[:, self.body.history + 1 :], key=head_key
+            self.head_params(params), hidden, rows.targets, key=head_key
         )
         head_grads = {name: grad for name, grad in head_grads.items() if grad is not None}
         shared = {"embedding": head_grads.pop("embedding")} if self.tied else None
@@ -102,6 +105,11 @@ class Network:
         input_grads = input_pullback(inputs_grad)
         input_grads = optim.add(input_grads, shared) if shared else input_grads
         return loss, {"input": input_grads, "body": body_grads, "head": head_grads}, carry
+
+
+def _packed(segments: Any) -> dict[str, Any]:
+    """Only the transformer takes packed rows, so no other body is given the argument."""
+    return {} if segments is None else {"segments": segments}
 
 
 @jax.jit

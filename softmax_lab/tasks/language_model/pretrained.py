@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from softmax_lab import heads
@@ -17,7 +16,7 @@ from softmax_lab.tasks import stored_head
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.language_model import restoring
 from softmax_lab.tasks.language_model.network import Network
-from softmax_lab.tasks.language_model.public_tokenizer import tokenizer_of
+from softmax_lab.tasks.language_model.public_tokenizer import published, tokenizer_of
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
 from softmax_lab.tasks.task import Params, SavedRun
 
@@ -31,12 +30,18 @@ def as_run(source: str | os.PathLike[str], data: Mapping[str, Any] | None = None
     about, words = public.description, tokenizer_of(public)
     config = {"pretrained": public.files.source, "head": "full", "context": about.context}
     settings: Any = read_settings({"task": "language_model", **config}, data)
-    settings, weights = settings.with_published(public), public.weights(jax.device_put)
+    settings, weights = settings.with_published(public), public.weights()
     settings = dataclasses.replace(settings, tie_embeddings=weights["input"] is weights["output"])
-    head = heads.make("full", counts=np.ones(about.vocab_size), dim=about.options["width"])
+    head = heads.make(settings.head, counts=np.ones(about.vocab_size), dim=about.options["width"])
     params = _parts(weights, tied=settings.tie_embeddings)
+    del params["head"]["bias"]
+    params = jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)), params)
     layout, tables = stored_head.contents(head)
-    assets = words.assets(np.zeros(about.vocab_size, np.int64)) | layout
+    assets = (
+        words.assets(np.zeros(about.vocab_size, np.int64))
+        | layout
+        | {"published": published(public)}
+    )
     return SavedRun(settings, params, {}, assets, tables)
 
 
@@ -70,13 +75,13 @@ def inherit(
         return params if network.head.tieable else {k: params[k] for k in ("input", "body")}
 
     # A mistake in the model's options is found from the shapes alone, before any download.
-    published = jax.eval_shape(restoring.body_init(_published(settings, public)), jax.random.key(0))
-    _fitted_body(published, settings, public)
-    return lambda: read(public.weights(np.asarray))
+    shapes = jax.eval_shape(restoring.body_init(_as_published(settings, public)), jax.random.key(0))
+    _fitted_body(shapes, settings, public)
+    return lambda: read(public.weights())
 
 
 def _parts(weights: dict[str, Any], *, tied: bool) -> Params:
-    head = {"bias": jnp.zeros(len(weights["output"]))}
+    head = {"bias": np.zeros(weights["output"].shape[0], np.float32)}
     return {
         "input": {"embedding": weights["input"]},
         "body": weights["body"],
@@ -84,9 +89,9 @@ def _parts(weights: dict[str, Any], *, tied: bool) -> Params:
     }
 
 
-def _published(settings: LanguageModelSettings, public: Pretrained) -> LanguageModelSettings:
+def _as_published(settings: LanguageModelSettings, public: Pretrained) -> LanguageModelSettings:
     return LanguageModelSettings(pretrained=settings.pretrained).with_published(public)
 
 
 def _fitted_body(params: Params, settings: LanguageModelSettings, public: Pretrained) -> Params:
-    return restoring.fitted_body(params, _published(settings, public), settings)
+    return restoring.fitted_body(params, _as_published(settings, public), settings)

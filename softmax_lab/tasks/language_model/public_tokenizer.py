@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from softmax_lab.data.answers import Encoder
 from softmax_lab.data.tokenizers import SubwordTokenizer, Tokenizer
 from softmax_lab.data.tokenizers.subwords import added_token
 from softmax_lab.errors import require
@@ -20,13 +23,7 @@ def tokenizer_of(public: Pretrained) -> SubwordTokenizer:
         "`AutoTokenizer.from_pretrained(name).save_pretrained(folder)`.",
     )
 
-    def optional(name: str) -> dict[str, Any]:
-        return own.read_json(name) if own.find(name, optional=True) else {}
-
-    config = optional("tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # It has replaced two older files.
-        added = {str(i): {"content": word} for word, i in optional("added_tokens.json").items()}
-        config |= optional("special_tokens_map.json") | {"added_tokens_decoder": added}
+    config = _config(own)
     require(
         not config.get("split_special_tokens"),
         f"{source}: split_special_tokens is not implemented.",
@@ -52,9 +49,41 @@ def tokenizer_of(public: Pretrained) -> SubwordTokenizer:
     )
 
 
-def opening(tokenizer: Tokenizer) -> list[int]:
-    """The special tokens, such as Llama's `<s>`, that a `tokenizer.json` puts before a text."""
-    return _opening(getattr(tokenizer, "document", {}))
+def published(public: Pretrained) -> dict[str, Any]:
+    """The model's small files, which a run keeps so that it can chat, stop and be exported."""
+    own = public.files
+    config = _config(own)
+    if template := own.find(files.CHAT_TEMPLATE, optional=True):
+        config["chat_template"] = template.read_text("utf-8")
+    return {
+        "config": dict(public.config.values),
+        "tokenizer_config": config,
+        "generation_config": own.optional_json("generation_config.json"),
+    }
+
+
+def encoder(tokenizer: Tokenizer, published: Mapping[str, Any], *, is_public: bool) -> Encoder:
+    """How the model reads prompts."""
+    opening = _opening(getattr(tokenizer, "document", {})) if is_public else None
+    return Encoder(tokenizer, opening, published.get("tokenizer_config", {}))
+
+
+def end_tokens(tokenizer: Tokenizer, published: Mapping[str, Any]) -> list[int]:
+    """The ids at which a text ends: the tokeniser's, and those of `generation_config.json`."""
+    listed = published.get("generation_config", {}).get("eos_token_id")
+    ids = [tokenizer.end, *([] if listed is None else np.ravel(listed).tolist())]
+    named = _spelling(published.get("tokenizer_config", {}).get("eos_token"))
+    return ids + [index for index, word in enumerate(tokenizer.words) if word == named]
+
+
+def _config(own: files.Files) -> dict[str, Any]:
+    """`tokenizer_config.json`, with the two older files that it has replaced."""
+    config = own.optional_json("tokenizer_config.json")
+    if "added_tokens_decoder" not in config:
+        ids = own.optional_json("added_tokens.json")
+        added = {str(index): {"content": word} for word, index in ids.items()}
+        config |= own.optional_json("special_tokens_map.json") | {"added_tokens_decoder": added}
+    return config
 
 
 def _opening(document: Mapping[str, Any]) -> list[int]:

@@ -1,14 +1,16 @@
-"""How surprised a language model is by a text: in all, by word and by position."""
+"""A text's surprisal, −log p, under a language model: in all, by token and by position."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
+from softmax_lab.data.packing import Rows
 from softmax_lab.data.tokenizers import Tokenizer
+from softmax_lab.errors import require
 from softmax_lab.heads.base import Head
 from softmax_lab.models.causal_transformer import CausalTransformer
 from softmax_lab.tasks.language_model import windows
@@ -59,21 +61,59 @@ class Surprisal:
 
 
 def measure(
-    network: Network, params: Params, tokens: np.ndarray, context: int, tokenizer: Tokenizer
+    network: Network,
+    params: Params,
+    tokens: np.ndarray,
+    tokenizer: Tokenizer,
+    *,
+    context: int,
+    stride: int | None,
+    most_rows: int,
 ) -> Surprisal:
-    """Predicts each token once, in windows of `context`. An end of text stands before the first."""
-    body, size, longest = network.body, network.head.vocab_size, min(context, len(tokens))
+    """Predicts each token once, in windows of `context`. An end of text stands before the first.
+
+    A transformer's windows start `stride` tokens apart, and it reads at most `most_rows` at once.
+    """
+    body, longest = network.body, min(context, len(tokens))
+    if isinstance(body, CausalTransformer):
+        stride = context if stride is None else stride
+        require(
+            1 <= stride <= context,
+            f"stride must be from 1 to the context, {context}, not {stride}.",
+        )
+        scored = _by_transformer(network, params, tokens, tokenizer, context, stride, most_rows)
+    else:
+        require(stride is None, "A stride needs a transformer, whose windows can overlap.")
+        scored = _by_any_body(network, params, tokens, context, tokenizer)
     has_state = jax.tree.leaves(jax.eval_shape(lambda: body.initial_carry(1)))
-    positions = Surprisal(np.zeros(longest, np.int64), np.zeros(longest))
-    found = Surprisal(
-        np.zeros(size, np.int64), np.zeros(size), None if has_state or body.history else positions
-    )
-    read = _by_transformer if isinstance(body, CausalTransformer) else _by_any_body
-    for targets, log_probs in read(network, params, tokens, context, tokenizer):
+    return _summed(scored, network.head.vocab_size, 0 if has_state or body.history else longest)
+
+
+def measure_rows(network: Network, params: Params, rows: Rows, most_rows: int) -> Surprisal:
+    """The surprisal of the targets of packed rows."""
+    count, context = rows.ids.shape
+    size = min(max(1, TOKENS_AT_ONCE // context), most_rows, count)
+
+    def scored(first: int) -> tuple[np.ndarray, Array]:
+        places = first + np.arange(size)
+        ids, targets, segments = (array.take(places, axis=0, mode="clip") for array in rows)
+        targets = np.where(places[:, None] < count, targets, -1)
+        hidden, _ = network.infer(params, ids, (), segments)
+        return targets, _log_probs(network.head, params["head"], hidden, targets)
+
+    return _summed(map(scored, range(0, count, size)), network.head.vocab_size, 0)
+
+
+def _summed(scored: Iterable[tuple[np.ndarray, Array]], size: int, places: int) -> Surprisal:
+    """Adds up targets' log-probabilities by id and, over so many `places`, by position."""
+    positions = Surprisal(np.zeros(places, np.int64), np.zeros(places)) if places else None
+    found = Surprisal(np.zeros(size, np.int64), np.zeros(size), positions)
+    for targets, log_probs in scored:
         real = targets >= 0
         values = np.asarray(log_probs, np.float64)[real]
         found._add(targets[real], values)
-        positions._add(np.nonzero(real)[-1], values)
+        if positions:
+            positions._add(np.nonzero(real)[-1], values)
     return found
 
 
@@ -89,16 +129,27 @@ def _by_any_body(
 
 
 def _by_transformer(
-    network: Network, params: Params, tokens: np.ndarray, context: int, tokenizer: Tokenizer
+    network: Network,
+    params: Params,
+    tokens: np.ndarray,
+    tokenizer: Tokenizer,
+    context: int,
+    stride: int,
+    most_rows: int,
 ) -> Iterator[tuple[np.ndarray, Array]]:
     """Its windows are independent, so memory is bounded by taking a few at a time."""
-    size = len(tokens)
-    rows = min(max(1, TOKENS_AT_ONCE // context), -(-size // context))
-    for first in range(0, size, rows * context):
-        length = min(context, _rounded_up(size - first))
-        places = first + length * np.arange(rows)[:, None] + np.arange(-1, length)
+    size, overlap = len(tokens), context - stride
+    count = max(1, -(-(size - overlap) // stride))
+    rows = min(max(1, TOKENS_AT_ONCE // context), most_rows, count)
+    for first in range(0, count * stride, rows * stride):
+        length, starts = (
+            min(context, _rounded_up(size - first)),
+            first + stride * np.arange(rows)[:, None],
+        )
+        places = starts + np.arange(-1, length)
         ids = np.where(places < 0, tokenizer.end, tokens.take(places, mode="clip").astype(np.int32))
-        targets = np.where(places < size, ids, -1)[:, 1:]
+        is_new = (places < size) & ((starts == 0) | (places >= starts + overlap))
+        targets = np.where(is_new, ids, -1)[:, 1:]
         inputs = ids[:, :-1]
         if tokenizer.opening is not None:
             inputs, targets = _opened(ids[:, 1:], targets, tokenizer)

@@ -7,6 +7,7 @@ from softmax_lab.data import sources
 from softmax_lab.data.settings import DataSettings
 from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
+from softmax_lab.heads.registry import HEADS
 from softmax_lab.models import BODIES
 from softmax_lab.models.pretrained import Pretrained
 from softmax_lab.tasks.head_workload import HeadWorkload
@@ -69,7 +70,7 @@ class LanguageModelSettings(Settings):
             )
 
     def with_published(self, public: Pretrained) -> "LanguageModelSettings":
-        """The settings with a public model's body and scaling, where they do not name others."""
+        """The settings with a public model's body, attention and cap, unless they name others."""
         model = "transformer" if self.model == LanguageModelSettings.model else self.model
         require(
             variants.parse(model).name == "transformer",
@@ -78,7 +79,17 @@ class LanguageModelSettings(Settings):
         attention = self.attention
         if attention.scaling == AttentionSettings.scaling:
             attention = dataclasses.replace(attention, scaling=public.description.scaling)
-        return dataclasses.replace(self, model=on_top_of(public.model, model), attention=attention)
+        if attention.normalizer == AttentionSettings.normalizer:
+            attention = dataclasses.replace(attention, normalizer=public.description.normalizer)
+        head, cap = self.head, public.description.soft_cap
+        if (
+            cap
+            and HEADS.takes(head, "soft_cap")
+            and "soft_cap" not in variants.parse(head).arguments
+        ):
+            head = variants.with_argument(head, ["soft_cap"], cap)
+        model = on_top_of(public.model, model)
+        return dataclasses.replace(self, model=model, attention=attention, head=head)
 
     def head_workload(self) -> HeadWorkload:
         """The head's share of a step."""

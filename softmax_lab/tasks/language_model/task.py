@@ -2,32 +2,33 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from softmax_lab import heads
 from softmax_lab import variants as call_strings
 from softmax_lab.data import sources
-from softmax_lab.data.corpus import Corpus
 from softmax_lab.data.tokenizers import SubwordTokenizer
 from softmax_lab.data.tokenizers import registry as tokenizer_names
 from softmax_lab.data.vocabulary import Vocabulary
-from softmax_lab.errors import require
 from softmax_lab.models.pretrained import Pretrained
 from softmax_lab.tasks import stored_head
-from softmax_lab.tasks.language_model import pretrained, restoring, warm_start, windows
+from softmax_lab.tasks.language_model import (
+    pretrained,
+    public_tokenizer,
+    restoring,
+    training_data,
+    warm_start,
+)
 from softmax_lab.tasks.language_model.inference import LanguageModel
 from softmax_lab.tasks.language_model.network import Network, assemble, fill_variants, make_body
-from softmax_lab.tasks.language_model.public_tokenizer import tokenizer_of
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
-from softmax_lab.tasks.task import BY_POSITION, Evaluation, History, Params, SavedRun, Task
-
-SAMPLE_LENGTH = 60
+from softmax_lab.tasks.task import Evaluation, History, Params, SavedRun, Task
 
 
 def build(settings: LanguageModelSettings, history: History) -> Task:
@@ -38,79 +39,62 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         public = Pretrained.at(settings.pretrained)
         settings = settings.with_published(public)
     body, variants = make_body(settings), fill_variants(settings)
-    tokenizer = tokenizer_of(public) if public else _kept(settings, history)
-    corpus = sources.load(settings.data, tokenizer=tokenizer)
+    tokenizer = public_tokenizer.tokenizer_of(public) if public else _kept(settings, history)
+    published = history.resumed.assets.get("published", {}) if history.resumed else {}
+    published = public_tokenizer.published(public) if public else published
+    data = training_data.load(settings, body, tokenizer, published, is_new=not history.resumed)
     if settings.freeze_body and call_strings.parse(variants["model"]).arguments.get("dropout"):
         warnings.warn("model.dropout has no effect under freeze_body.", stacklevel=2)
-    batch_size, context, size = settings.batch_size, settings.context, len(corpus.train)
-    require(
-        history.resumed or size >= batch_size * context,
-        f"The corpus is too small: its {size:,} training tokens do not fill one batch of "
-        f"batch_size × context = {batch_size} × {context}. Lower those, or give more text.",
-    )
     inherited: Callable[[], Params] | None = None
     if history.resumed:
         vocabulary = restoring.vocabulary(history.resumed)
         network = restoring.network(history.resumed, vocabulary)
     else:
-        vocabulary = corpus.vocabulary
+        vocabulary = Vocabulary(data.tokenizer.words, data.counts)
         if settings.init_from:
             warm_start.require_same_holdout(
-                history.open_run(settings.init_from), settings, corpus.checksum()
+                history.open_run(settings.init_from), settings, data.facts["data_checksum"]
             )
         network, inherited = _new_network(settings, vocabulary, history, public)
-    carry = functools.partial(body.initial_carry, batch_size)
-    is_stateful = bool(jax.tree.leaves(jax.eval_shape(carry)))
+    carry = functools.partial(body.initial_carry, settings.batch_size)
     row_sharded = _row_sharded(settings, network)
 
-    def init(key: PRNGKeyArray, **given: Any) -> Params:
-        params = {part: dict(tree) for part, tree in (network.init(key) | given).items()}
-        for part, name in row_sharded:
-            table = params[part][name]
-            extra = -len(table) % settings.table_shards
-            params[part][name] = jnp.pad(table, [(0, extra)] + [(0, 0)] * (table.ndim - 1))
-        return params
-
-    def draw(constants: Any, key: PRNGKeyArray, step: Array) -> Any:
-        if is_stateful:
-            return jnp.arange(batch_size), jnp.full(batch_size, step)
-        return windows.draw_places(size, batch_size, key)
-
-    def read(drawn: Any) -> np.ndarray:
-        if is_stateful:
-            starts = windows.consecutive_starts(size, batch_size, context, *drawn)
-        else:
-            starts = windows.random_starts(size, drawn)
-        ids, opening = (
-            windows.read(corpus.train, starts, context, body.history),
-            corpus.tokenizer.opening,
-        )
-        if opening is not None:  # Such a model has never read a window without it.
-            ids[ids[:, 1] != opening, 0] = opening
-        return ids
-
-    def evaluate(params: Params, final: bool) -> Evaluation:
-        model = LanguageModel(settings, corpus.tokenizer, vocabulary.counts, network, params)
-        return _evaluate(model, corpus, settings.seed, final)
+    def init(key: PRNGKeyArray) -> Params:
+        return _padded(network.init(key), row_sharded, settings.table_shards, jnp.pad)
 
     def warm_params() -> Params:
         assert inherited
+        given = inherited()
+
+        def the_rest(key: PRNGKeyArray) -> Params:
+            return {part: own for part, own in network.init(key).items() if part not in given}
+
         with jax.set_mesh(None):
-            return jax.device_get(jax.jit(init)(jax.random.key(settings.seed), **inherited()))
+            params = given | jax.device_get(jax.jit(the_rest)(jax.random.key(settings.seed)))
+        return _padded(params, row_sharded, settings.table_shards, np.pad)
+
+    def loss_and_grad(constants: Any, params: Params, carry: Any, batch: Any, key: Any) -> Any:
+        return constants["network"].loss_and_grad(params, carry, data.as_rows(batch), key)
+
+    def evaluate(params: Params, final: bool, stride: int | None = None) -> Evaluation:
+        own = settings, data.tokenizer, vocabulary.counts, network, params
+        return data.evaluate(LanguageModel(*own, published, data.facts), final, stride)
 
     assets, tables = stored_head.contents(network.head)
+    assets |= {"published": published} if published else {}
     if sources.is_synthetic(settings.data.source):
         variants["data.source"] = sources.SYNTHETIC.fill(settings.data.source)
     if filled := tokenizer_names.fill(settings.data.tokenizer):
         variants["data.tokenizer"] = filled
     return Task(
         init=init,
-        batch=draw,
-        read=read,
-        loss_and_grad=lambda constants, *rest: constants["network"].loss_and_grad(*rest),
+        batch=data.draw,
+        read=data.read,
+        loss_weight=data.loss_weight,
+        loss_and_grad=loss_and_grad,
         evaluate=evaluate,
         best_by="valid/perplexity",
-        tokens_per_step=batch_size * context,
+        tokens_per_step=data.tokens_per_step,
         initial_params=warm_params if inherited else None,
         constants={"network": network},
         carry=carry,
@@ -118,12 +102,8 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         table_shards=settings.table_shards,
         row_sharded=row_sharded,
         variants=variants | {"head": network.head.spec},
-        facts={
-            **stored_head.facts(network),
-            "data_checksum": corpus.checksum(),
-            "splits": corpus.report(),
-        },
-        assets=corpus.tokenizer.assets(vocabulary.counts) | assets,
+        facts={**stored_head.facts(network), **data.facts},
+        assets=data.tokenizer.assets(vocabulary.counts) | assets,
         tables=tables,
     )
 
@@ -155,7 +135,7 @@ def _new_network(
     """The network, and what gives the parts of its parameters that it does not start afresh."""
     body, options = make_body(settings), {}
     if public and settings.word_vectors == settings.pretrained:
-        options["vectors"] = public.weights(np.asarray)["input"]
+        options["vectors"] = np.asarray(public.weights()["input"])
     elif settings.word_vectors:
         earlier = history.open_run(settings.word_vectors)
         options["vectors"] = warm_start.word_vectors(earlier, vocabulary)
@@ -189,16 +169,10 @@ def _row_sharded(settings: LanguageModelSettings, network: Network) -> tuple[tup
     return () if settings.table_shards == 1 else tuple(filter(has.get, has))
 
 
-def _evaluate(model: LanguageModel, corpus: Corpus, seed: int, final: bool) -> Evaluation:
-    scalars, images = model.diagnose(corpus.valid)
-    scalars["valid/perplexity"] = model.surprisal(corpus.valid).perplexity()
-    if not final:
-        return Evaluation(scalars, images=images)
-    test = model.surprisal(corpus.test)
-    curves = {"perplexity_by_rank": test.by_rank(corpus.counts), BY_POSITION: test.by_position()}
-    return Evaluation(
-        scalars | model.metrics("test", test, corpus.test_bytes),
-        curves={f"test/{name}": curve for name, curve in curves.items() if curve},
-        images=images,
-        texts={"sample": model.generate("", length=SAMPLE_LENGTH, seed=seed)},
-    )
+def _padded(params: Params, tables: Sequence[tuple[str, str]], shards: int, pad: Any) -> Params:
+    """The parameters, with rows of zeros that make these tables divide into equal shards."""
+    params = {part: dict(own) for part, own in params.items()}
+    for part, name in tables:
+        rows, *rest = params[part][name].shape
+        params[part][name] = pad(params[part][name], [(0, -rows % shards)] + [(0, 0)] * len(rest))
+    return params

@@ -102,9 +102,15 @@ class Translator:
 
     def perplexity(self, pairs: Sequence[Pair]) -> tuple[float, int]:
         """The perplexity of the targets with their `<eos>`, and how many tokens that predicts."""
-        rows = packing.pack(self._words.encode(pairs), multiple=EVALUATION_ROWS)
+        parts = self._settings.microbatches
+        size = (
+            min(EVALUATION_ROWS, self._settings.batch_size // parts)
+            if parts > 1
+            else EVALUATION_ROWS
+        )
+        rows = packing.pack(self._words.encode(pairs), multiple=size)
         nats, tokens = 0.0, int(rows.target_tokens())
-        for own in np.arange(len(rows.target)).reshape(-1, EVALUATION_ROWS):
+        for own in np.arange(len(rows.target)).reshape(-1, size):
             batch = jax.tree.map(lambda leaf, own=own: leaf[own], rows)
             nats -= np.asarray(_log_probs(*self._model, batch), np.float64).sum()
         with np.errstate(over="ignore"):

@@ -14,7 +14,7 @@ from softmax_lab.models.probes import require_members
 from softmax_lab.tasks.model_setup import build_model
 from softmax_lab.tasks.task import Params
 from softmax_lab.tasks.translation.beam_search import beam_search
-from softmax_lab.tasks.translation.packing import Rows
+from softmax_lab.tasks.translation.packing import PairRows
 from softmax_lab.tasks.translation.settings import TranslationSettings
 
 
@@ -39,14 +39,16 @@ class TranslationNetwork:
             "head": self.head.init(keys[3]),
         }
 
-    def log_probs(self, params: Params, rows: Rows) -> Array:
+    def log_probs(self, params: Params, rows: PairRows) -> Array:
         """The exact log-probability of each target token, and 0 at padding."""
         source, _ = self.source.embed(params["source"], rows.source)
         target, _ = self.target.embed(params["target"], rows.previous)
         hidden = self._apply(params["body"], source, rows.sources, target, rows.targets)
         return self.head.log_prob(params["head"], hidden, rows.target)
 
-    def loss_and_grad(self, params: Params, rows: Rows, key: PRNGKeyArray) -> tuple[Array, Params]:
+    def loss_and_grad(
+        self, params: Params, rows: PairRows, key: PRNGKeyArray
+    ) -> tuple[Array, Params]:
         """The parts are chained by hand, because `jax.grad` would make the tables' dense."""
         dropout_key, head_key = jax.random.split(key)
         source, source_pullback = self.source.embed(params["source"], rows.source)

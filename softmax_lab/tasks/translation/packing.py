@@ -16,7 +16,7 @@ IdPair = tuple[np.ndarray, np.ndarray]
 """A source and a target, each ending in its `<eos>`."""
 
 
-class Rows(NamedTuple):
+class PairRows(NamedTuple):
     """Packed pairs. `target` is −1 at padding, and `previous` is what the decoder reads."""
 
     source: Ids
@@ -30,7 +30,7 @@ class Rows(NamedTuple):
         return (self.target >= 0).sum()
 
 
-def pack(pairs: Sequence[IdPair], *, multiple: int = 1) -> Rows:
+def pack(pairs: Sequence[IdPair], *, multiple: int = 1) -> PairRows:
     """Puts each pair into the first recent row with room for it. Empty rows fill up `multiple`."""
     length = max(SHORTEST_ROW, *(len(side) for pair in pairs for side in pair))
     rows: list[list[IdPair]] = []
@@ -49,7 +49,7 @@ def pack(pairs: Sequence[IdPair], *, multiple: int = 1) -> Rows:
     target, targets = lay_out([[pair[1] for pair in row] for row in rows], length)
     # A translation starts from the `<eos>` that also ends it.
     previous, _ = lay_out([[np.roll(pair[1], 1) for pair in row] for row in rows], length)
-    return Rows(source, sources, previous, np.where(targets.segments > 0, target, -1), targets)
+    return PairRows(source, sources, previous, np.where(targets.segments > 0, target, -1), targets)
 
 
 def lay_out(rows: Sequence[Sequence[np.ndarray]], length: int) -> tuple[np.ndarray, Packing]:

@@ -44,7 +44,7 @@ def build(settings: TranslationSettings, history: History) -> Task:
     def draw(constants: Any, key: PRNGKeyArray, step: Array) -> Array:
         return (step % steps_per_epoch * size + jnp.arange(size)) % count
 
-    def read(places: np.ndarray) -> packing.Rows:
+    def read(places: np.ndarray) -> packing.PairRows:
         return jax.tree.map(lambda leaf: leaf[order[places]], rows)
 
     def loss_and_grad(constants: Any, params: Params, carry: Any, *rest: Any) -> Any:
@@ -60,7 +60,7 @@ def build(settings: TranslationSettings, history: History) -> Task:
         init=network.init,
         batch=draw,
         read=read,
-        loss_weight=packing.Rows.target_tokens,
+        loss_weight=packing.PairRows.target_tokens,
         loss_and_grad=loss_and_grad,
         evaluate=evaluate,
         best_by="valid/perplexity",

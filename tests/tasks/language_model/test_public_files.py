@@ -8,6 +8,7 @@ import pytest
 
 import softmax_lab
 from softmax_lab.data import sources
+from softmax_lab.data.corpus import encode
 from softmax_lab.data.settings import DataSettings
 from softmax_lab.data.tokenizers.subwords import added_token
 from softmax_lab.errors import InputError
@@ -55,7 +56,9 @@ def test_each_document_and_window_opens_with_the_models_token(tmp_path):
     tensors = tiny_models.write(tmp_path, "llama")
     add_tokens(tmp_path, "<s>", post_processor=OPENS)
     (tmp_path / "a.jsonl").write_text('{"text": "abcde"}\n{"text": "fg"}\n')
-    ids, _ = sources.encode(tmp_path / "a.jsonl", tokenizer(tmp_path), DataSettings())
+    ids, _ = encode(
+        sources.reader_of_file(tmp_path / "a.jsonl", DataSettings()), tokenizer(tmp_path)
+    )
     assert ids.tolist() == [START, *b"abcde", END, START, *b"fg", END]
 
     def nats(*window):

@@ -62,13 +62,13 @@ def greedy(exact, ids, length):
 @pytest.mark.parametrize("given", [0, 3, 20, 70])
 def test_greedy_text_follows_the_exact_model_also_past_its_context(model, exact, given):
     expected = greedy(exact, model.encode(TEXT[:given]).tolist() or [tiny_models.END], 40)
-    assert model.generate(TEXT[:given], 40, temperature=0) == model.decode(expected)
+    assert model.generate(TEXT[:given], 40, temperature=0, stop=False) == model.decode(expected)
 
 
 def test_a_prompt_of_several_chunks_fills_the_cache_to_its_very_end(folder, exact, monkeypatch):
     monkeypatch.setattr(decoding, "CHUNK", 12)
     loaded = LanguageModel.from_run(pretrained.as_run(folder))
-    read = decoding.reader(loaded.network, loaded.params, rows=1, context=32, longest=32)
+    read = decoding.reader(loaded.network, loaded.params, np.zeros((1, 1)), context=32, longest=32)
     ids = np.arange(32, dtype=np.int32)
     logits = np.asarray(loaded.params["head"]["embedding"]) @ np.asarray(read(ids[None]))[0]
     np.testing.assert_allclose(logits - np.logaddexp.reduce(logits), exact(ids)[-1], atol=1e-4)
@@ -81,7 +81,10 @@ def test_top_k_and_top_p_keep_only_the_likeliest_tokens(model, exact, shortlist,
     best = np.argsort(-p)[:3]
 
     def drawn(**options):
-        return {model.generate("ab", 1, seed=s, shortlist=shortlist, **options) for s in range(60)}
+        return {
+            model.generate("ab", 1, seed=s, shortlist=shortlist, stop=False, **options)
+            for s in range(60)
+        }
 
     assert drawn(top_k=3) == set(best)
     assert drawn(top_k=3, top_p=(p[best[0]] + p[best[1]] / 2) / p[best].sum()) == set(best[:2])

@@ -87,7 +87,7 @@ def test_the_hand_chained_gradient_is_that_of_the_log_likelihood_also_in_microba
     def loss_and_grad(carry, rows, key):
         return *network.loss_and_grad(params, rows, key), carry
 
-    in_parts = accumulated(loss_and_grad, 3, packing.Rows.target_tokens)
+    in_parts = accumulated(loss_and_grad, 3, packing.PairRows.target_tokens)
     grads = jax.jit(lambda rows: optim.to_dense(in_parts((), rows, KEY)[1]))(rows)
     expected = jax.jit(jax.grad(lambda p: -network.log_probs(p, rows).sum() / tokens.sum()))(params)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), grads, expected)
