@@ -15,7 +15,10 @@ _BUILT_IN_AFTER_40595B7 = {
     "attention.normalizer": {"softpick"},
     "language": {"majority", "even_pairs", "cycle_navigation", "modular_arithmetic", "dyck"},
 }
-_BUILT_IN_AFTER_25CF856: dict[str, set[str]] = {}
+_BUILT_IN_AFTER_25CF856 = {
+    "attention.normalizer": {"stick_breaking"},
+    "model": {"hard_alibi", "scale_invariant", "forgetting"},
+}
 """By config key, the names that meant a user's own variant in a run of that commit."""
 
 

@@ -114,7 +114,8 @@ def test_the_new_position_scheme_is_trained(capsys):
     flags = "--config.head=full", "--config.model.layers=1", "--config.learning_rate=0.03"
     summary, _ = follow("relative.py", capsys, *SMALL, *flags)
     assert "positions=relative(reach=8)" in summary["variants"]["model"]
-    assert open_run("runs/relative").params["body"]["transformer"]["positions"]["table"].any()
+    layer = open_run("runs/relative").params["body"]["transformer"]["layer_0"]
+    assert layer["positions"]["table"].any()
 
 
 def test_the_new_task_is_served_by_every_command(capsys):

@@ -11,14 +11,16 @@ from softmax_lab.attention.normalizers import (
     adaptive_temperature,
     entmax,
     entropy,
+    needs_causality,
     sigmoid,
     sink,
     soft_cap,
     softmax,
     softpick,
     sparsemax,
+    stick_breaking,
 )
-from softmax_lab.attention.positions import PositionScheme, register_positions
+from softmax_lab.attention.positions import KeyInfo, PositionScheme, register_positions
 from softmax_lab.attention.scalings import (
     SCALINGS,
     PerHead,
@@ -37,6 +39,7 @@ from softmax_lab.attention.scalings import (
 )
 
 __all__ = [
+    "KeyInfo",
     "PerHead",
     "PositionScheme",
     "adaptive_scalable",
@@ -52,6 +55,7 @@ __all__ = [
     "log_n",
     "make",
     "mup",
+    "needs_causality",
     "none",
     "normalizer_names",
     "power_n",
@@ -67,6 +71,7 @@ __all__ = [
     "sparsemax",
     "sqrt_d",
     "ssmax",
+    "stick_breaking",
     "weights",
     "yarn",
 ]

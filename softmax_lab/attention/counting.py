@@ -28,7 +28,7 @@ def survey(visibility: Visibility, flags: Bool[Array, "batch heads keys"]) -> Se
     """For each query, its n, and whether it sees a key that is flagged."""
     if strips.fits_whole(visibility.query_positions.shape[2], flags.shape[2]):
         return _pair_by_pair((), visibility, flags[..., None])
-    if visibility.mask is None and visibility.bias is None:
+    if visibility.mask is None and visibility.bias is None and visibility.mask_mod is None:
         return _by_ranges(visibility, flags)
     return strips.map_strips(_pair_by_pair, (), visibility, flags[..., None])
 

@@ -1,6 +1,7 @@
 """Measures of how close attention is to argmax: the four steps of the argument for √d."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,6 +28,8 @@ def diagnose(
     key_lengths: Numbers | None = None,
     query_offset: Numbers | None = None,
     alibi_slopes: Numbers | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     implementation: str | None = None,
 ) -> dict[str, Float[Array, "batch heads queries"]]:
     """Five numbers for each query, over the keys that it sees; all are 0 if it sees none.

@@ -5,6 +5,8 @@ changes nothing. A row with no key is all zeros, with finite gradients.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +22,16 @@ Scores = Float[ArrayLike, "*rows keys"]
 Weights = Float[Array, "*rows keys"]
 Where = Bool[ArrayLike, "..."] | None
 
+Normalizer = TypeVar("Normalizer", bound=Callable[..., Any])
+
 MIN_CAP, MAX_CAP = 1e-20, 1e20
 """Past these, z / cap would leave float32's range, and the weights have reached their limits."""
+
+
+def needs_causality(normalizer: Normalizer) -> Normalizer:
+    """Marks a normaliser as meaningful only under causality. `attend` refuses it otherwise."""
+    normalizer.needs_causality = True  # type: ignore[attr-defined]
+    return normalizer
 
 
 def softmax(scores: Scores, *, where: Where = None) -> Weights:
@@ -119,6 +129,20 @@ def softpick(scores: Scores, *, where: Where = None) -> Weights:
     return jnp.where(z <= 0, 0, 1) * _sum_to_one(_over_maximum(sizes))
 
 
+@needs_causality
+def stick_breaking(scores: Scores, *, where: Where = None) -> Weights:
+    """σ(z_j) · Π (1 − σ(z_l)) over the later keys l: each takes a share of what those leave.
+
+    Tan et al., 2025: https://arxiv.org/abs/2410.17980.
+
+    >>> stick_breaking(jnp.zeros(3)).round(6).tolist()
+    [0.125, 0.25, 0.5]
+    """
+    z = _hide(scores, where)
+    of_next = jnp.concat([jax.nn.softplus(z)[..., 1:], jnp.zeros_like(z[..., :1])], axis=-1)
+    return jax.nn.sigmoid(z) * jnp.exp(-jax.lax.cumsum(of_next, z.ndim - 1, reverse=True))
+
+
 def entropy(weights: Scores) -> Float[Array, "*rows"]:
     """−Σ p ln p in nats, for each row brought to sum one; so it is at most ln n.
 
@@ -202,7 +226,7 @@ def _entmax_jvp(
 
 SHIFT_INVARIANT = (softmax, sparsemax, entmax, adaptive_temperature)
 """Adding one number to a whole row does not change their weights."""
-BUILT_IN = (*SHIFT_INVARIANT, soft_cap, sink, sigmoid, softpick)
+BUILT_IN = (*SHIFT_INVARIANT, soft_cap, sink, sigmoid, softpick, stick_breaking)
 
 NORMALIZERS: Registry[Array] = Registry(
     "normalizer",
@@ -215,6 +239,7 @@ NORMALIZERS: Registry[Array] = Registry(
         "sigmoid": sigmoid,
         "adaptive_temperature": adaptive_temperature,
         "softpick": softpick,
+        "stick_breaking": stick_breaking,
     },
     context=("where",),
 )

@@ -5,7 +5,7 @@ Below, i and j are positions, counted from 0, and n is the length of the sequenc
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +20,41 @@ Params = dict[str, Any]
 BASE = 10_000.0
 
 
+class KeyInfo(NamedTuple):
+    """What a layer knows of all its keys, cached ones included. Each query is among them.
+
+    Attributes:
+        positions: `[batch, keys]`. They start from 0 in each packed document.
+        features: What the scheme's `read` gave for each key, and zeros at padding; or None.
+    """
+
+    positions: Array
+    features: Any
+
+    def distance(self, batch: Array, i: Array, j: Array) -> Array:
+        """How many positions key j lies before query i."""
+        return self.positions[batch, i] - self.positions[batch, j]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PositionScheme:
     """Pure functions, of which a scheme gives those that it needs. The model owns the `params`.
 
-    `i` is `[batch or 1, length]`. One set of `params` serves all of a transformer's layers.
+    `i` is `[batch or 1, length]`. In a layer, `params` also holds that layer's own arrays.
 
     Attributes:
-        init: `key -> params`, a dict of the arrays to learn.
+        init: `key -> params`, a dict of the arrays to learn, which all layers share.
+        layer_init: The same for the arrays that each layer has for itself.
         add: `(params, i, n) -> [batch or 1, length, width]`, added to the embedded tokens.
         query: `(params, q, i) -> q`, on each layer's `[batch, length, heads, head_dim]`.
         key: The same for the keys, which may have fewer heads.
         bias: `(params, i, j) -> [batch or 1, queries, keys, heads or 1]`, added to the scores after
             scaling. Here `i` is `[batch or 1, queries, 1]` and `j` is `[batch or 1, 1, keys]`.
-        alibi_slopes: `[heads]`. The same as the bias −slope · |i − j|, but in linear memory.
+        read: `(params, x) -> [batch, length, n]`, from a layer's input. It is cached with the keys.
+        score_mod: `(params, keys) -> ` the `score_mod` of `attend`. `keys` is a `KeyInfo`.
+        mask_mod: Likewise for `mask_mod`.
+        alibi_slopes: `[heads]`. The bias −slope · |i − j|, in the form that cuDNN can take.
+        needs_causality: Whether a model that is not causal must refuse the scheme.
         reads_length: Whether `add` needs `n`, `[batch or 1, 1]`, which is otherwise None. A causal
             model cannot know it, and refuses such a scheme.
     """
@@ -45,6 +66,11 @@ class PositionScheme:
     bias: Callable[[Params, Array, Array], Array] | None = None
     alibi_slopes: Float[ArrayLike, " heads"] | None = None
     reads_length: bool = False
+    layer_init: Callable[[PRNGKeyArray], Params] | None = None
+    read: Callable[[Params, Array], Array] | None = None
+    score_mod: Callable[[Params, KeyInfo], Callable[..., Array]] | None = None
+    mask_mod: Callable[[Params, KeyInfo], Callable[..., Array]] | None = None
+    needs_causality: bool = False
 
 
 def none() -> PositionScheme:
@@ -115,6 +141,67 @@ def alibi(heads: int, *, share: float = 1.0, slopes: tuple[float, ...] = ()) -> 
     return PositionScheme(alibi_slopes=np.pad(2.0 ** (-8 * ranks / below), (0, heads - count)))
 
 
+def hard_alibi(heads: int, *, local: int = 4) -> PositionScheme:
+    """Head m sees only its last m keys, up to `local`; the rest see all (Jelassi et al., 2024)."""
+    require(
+        1 <= local <= heads, f"hard_alibi's local must be from 1 to heads={heads}, not {local}."
+    )
+
+    def mask_mod(params: Params, keys: KeyInfo) -> Callable[..., Array]:
+        return lambda b, h, i, j: (h >= local) | (keys.distance(b, i, j) <= h)
+
+    return PositionScheme(mask_mod=mask_mod, needs_causality=True)
+
+
+def scale_invariant(
+    head_dim: int, *, tau: float = 10.0, rotary_share: float = 0.0
+) -> PositionScheme:
+    """a·z + 1 − a², with a² = 1 + 2 ln(1 + distance / τ) (Anson et al., 2025).
+
+    The paper also rotates the faster pairs of coordinates (p-RoPE), which is `rotary_share`.
+    """
+    require(
+        tau > 0 and 0 <= rotary_share <= 1, "tau must be above 0, and rotary_share from 0 to 1."
+    )
+    require(
+        head_dim % 2 == 0 or not rotary_share, f"Rotation needs an even head_dim, not {head_dim}."
+    )
+    pairs = head_dim // 2
+    frequencies = geometric(pairs, BASE) * (np.arange(pairs) < rotary_share * pairs)
+
+    def score_mod(params: Params, keys: KeyInfo) -> Callable[..., Array]:
+        def scaled(z: Array, b: Array, h: Array, i: Array, j: Array) -> Array:
+            a_squared = 1 + 2 * jnp.log1p(jnp.abs(keys.distance(b, i, j)) / tau)
+            return jnp.sqrt(a_squared) * z + 1 - a_squared
+
+        return scaled
+
+    turn = (
+        (lambda params, x, i: rotate(x, i, frequencies, interleaved=False))
+        if rotary_share
+        else None
+    )
+    return PositionScheme(query=turn, key=turn, score_mod=score_mod)
+
+
+def forgetting(width: int, heads: int) -> PositionScheme:
+    """z + c_i − c_j, with c the running sum of a learnt gate ln σ(w·x + b) (Lin et al., 2025)."""
+
+    def layer_init(key: PRNGKeyArray) -> Params:
+        return {"w": 0.02 * jax.random.normal(key, (width, heads)), "b": jnp.zeros(heads)}
+
+    def read(params: Params, x: Array) -> Array:
+        return jax.nn.log_sigmoid(x @ params["w"] + params["b"])
+
+    def score_mod(params: Params, keys: KeyInfo) -> Callable[..., Array]:
+        c = jnp.cumsum(keys.features, axis=1)
+        return lambda z, b, h, i, j: z + (c[b, i, h] - c[b, j, h])
+
+    return PositionScheme(
+        layer_init=layer_init, read=read, score_mod=score_mod, needs_causality=True
+    )
+
+
 def first(width: int) -> PositionScheme:
     """[i = 1] in the first coordinate, for learning FIRST (Chiang and Cholak, 2022)."""
     return PositionScheme(add=lambda params, i, n: (i[..., None] == 1) & (jnp.arange(width) == 0))
@@ -157,6 +244,9 @@ POSITIONS: Registry[PositionScheme] = Registry(
         "parity": parity,
         "features": features,
         "alibi": alibi,
+        "hard_alibi": hard_alibi,
+        "scale_invariant": scale_invariant,
+        "forgetting": forgetting,
     },
     context=("width", "heads", "head_dim", "max_positions"),
 )

@@ -94,7 +94,7 @@ def grouped_product(left: Array, right: Array, precision: Any = None, *, axis: i
 def scores_from(product: Pairwise, queries: Queries, visibility: Visibility) -> Pairwise:
     """The scores, less each row's shift, given q·k."""
     scaled = product if queries.factor is None else product * queries.factor
-    return visibility.add_biases(scaled, queries.shift)
+    return visibility.modified(scaled, queries.shift)
 
 
 def weights(
@@ -119,6 +119,34 @@ def weights(
     else:
         p = normalizer(scores, where=where)
     return _constant_outside(p, where)
+
+
+def log_sum_exp(
+    queries: Queries,
+    visibility: Visibility,
+    k: Array,
+    normalizer: functools.partial[Array],
+    precision: Any = None,
+) -> Float[Array, "batch heads queries 1"]:
+    """The log of the denominator of `softmax`, `soft_cap` or `sink`: −∞ where it is empty."""
+    queries = for_normalizer(queries, normalizer)
+    z = scores_from(grouped_product(queries.q, k, precision, axis=3), queries, visibility)
+    z, shift = (
+        jnp.where(visibility.where(), z, -jnp.inf),
+        0 if queries.shift is None else queries.shift,
+    )
+    if normalizer.func is normalizers.soft_cap:
+        z = normalizers.capped(z, cap_of(normalizer))
+    if normalizer.func is normalizers.sink:
+        z = jnp.concat([z, jnp.zeros_like(z[..., :1]) + sink_logit(normalizer, z) - shift], axis=-1)
+    is_empty = jnp.all(z == -jnp.inf, -1, keepdims=True)
+    total = jax.nn.logsumexp(jnp.where(is_empty, 0, z), -1, keepdims=True)
+    return jnp.where(is_empty, -jnp.inf, total + shift)
+
+
+def cap_of(soft_cap: functools.partial[Array]) -> float:
+    """The cap bound to `soft_cap`."""
+    return float(inspect.signature(soft_cap).parameters["cap"].default)
 
 
 def for_normalizer(queries: Queries, normalizer: functools.partial[Array]) -> Queries:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from softmax_lab.attention.mods import is_mod, map_pairwise
 from softmax_lab.attention.threshold import THRESHOLD
 from softmax_lab.attention.visibility import Visibility, is_symbolic
 
@@ -88,7 +89,7 @@ def _map_windows(
     starts = jnp.clip(visibility.first[0, 0, first_rows, 0], 0, keys - span)
 
     def window(tree: Any, axis: int, start: Array) -> Any:
-        return jax.tree.map(
+        return map_pairwise(
             lambda x: (
                 x if x.shape[axis] == 1 else jax.lax.dynamic_slice_in_dim(x, start, span, axis)
             ),
@@ -105,8 +106,9 @@ def _map_windows(
 def _map_rows(function: Callable[..., Any], tree: Any, size: Any, *per_block: Any) -> Any:
     """`function(rows, *per_block[i])` for each block i of `size` rows, which lie on axis 2."""
     structure: Any
-    leaves, structure = jax.tree.flatten(tree)
-    length = next((x.shape[2] for x in leaves if x.shape[2] != 1), 1)
+    leaves, structure = jax.tree.flatten(tree, is_mod)
+    by_row = {i: x for i, x in enumerate(leaves) if not is_mod(x) and x.shape[2] != 1}
+    length = next((x.shape[2] for x in by_row.values()), 1)
     blocks = -(-length // size)
 
     def split(x: Array) -> Array:
@@ -123,11 +125,11 @@ def _map_rows(function: Callable[..., Any], tree: Any, size: Any, *per_block: An
         x = jnp.broadcast_to(x, (*x.shape[:3], size, x.shape[4]))
         return jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], blocks * size, -1)[:, :, :length]
 
-    varying = {i: split(x) for i, x in enumerate(leaves) if x.shape[2] != 1}
+    varying = {i: split(x) for i, x in by_row.items()}
     return jax.tree.map(join, jax.lax.map(of_block, (varying, per_block)))
 
 
 def _slice(tree: Any, axis: int, part: slice) -> Any:
-    return jax.tree.map(
+    return map_pairwise(
         lambda x: x if x.shape[axis] == 1 else x[(slice(None),) * axis + (part,)], tree
     )

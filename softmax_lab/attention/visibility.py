@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from softmax_lab.attention.mods import Mod
 from softmax_lab.errors import require
 
 Window = int | np.integer | Sequence[int | np.integer | None]
 """`(left, right)`, the keys seen on each side of a query. A side may be None, for no limit."""
 Numbers = ArrayLike | Sequence[Any]
 
+HIDING_BIAS = -1e9
 MAX_POSITION = 2**30 - 1
 """A position plus a window then fits 32 bits."""
 
@@ -24,12 +26,13 @@ MAX_POSITION = 2**30 - 1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Visibility:
-    """Query i sees key j if first_i ≤ j < end_i, in its own segment, where the mask allows.
+    """Query i sees key j if first_i ≤ j < end_i, in its own segment, where the masks allow.
 
     Each array has the axes `[batch, heads, queries, keys]`, of length 1 where it does not vary.
     So a block of the record is a slice of each array. None stands for an option not in use.
 
     Attributes:
+        batch_and_head: The index along each of those axes, for the two functions.
         left: The keys seen before a query's position, or None for all.
         right: Likewise after it; 0 under causality.
         offset: The first query's position, or None if it is not known when compiling.
@@ -45,6 +48,9 @@ class Visibility:
     mask: Array | None
     bias: Array | None
     slopes: Array | None
+    score_mod: Mod | None
+    mask_mod: Mod | None
+    batch_and_head: tuple[Array, Array] | None
     left: int | None = dataclasses.field(metadata={"static": True})
     right: int | None = dataclasses.field(metadata={"static": True})
     offset: int | None = dataclasses.field(metadata={"static": True})
@@ -53,13 +59,20 @@ class Visibility:
     @property
     def hides_keys(self) -> bool:
         """Whether any option could hide a key."""
-        options = (self.first, self.end, self.key_segments, self.mask, self.bias)
+        options = (self.first, self.end, self.key_segments, self.mask, self.bias, self.mask_mod)
         return any(option is not None for option in options)
+
+    @property
+    def _indices(self) -> tuple[Array, ...]:
+        assert self.batch_and_head
+        return *self.batch_and_head, self.query_positions, self.key_positions
 
     def where(self) -> Bool[Array, "#batch #heads #queries keys"]:
         """Every pair at once, so call it on a block."""
         keys = self.key_positions
         conditions: list[Any] = [] if self.mask is None else [self.mask]
+        if self.mask_mod is not None:
+            conditions.append(self.mask_mod(*self._indices))
         if self.first is not None:
             conditions.append(keys >= self.first)
         if self.end is not None:
@@ -70,13 +83,17 @@ class Visibility:
             conditions.append(~(self.bias <= _hiding(self.bias.dtype)))
         return functools.reduce(jnp.logical_and, conditions, jnp.ones(keys.shape, bool))
 
-    def add_biases(
+    def modified(
         self, scores: Float[Array, "batch heads queries keys"], shift: Array | None
     ) -> Float[Array, "batch heads queries keys"]:
-        """scores + (bias − shift) − slope · distance.
+        """score_mod(scores) + (bias − shift) − slope · distance.
 
         The last term is ALiBi (Press et al., 2022: https://arxiv.org/abs/2108.12409).
         """
+        if self.score_mod is not None:
+            # It may be NaN at a hidden pair, as ln(i − j) is, which must not reach q's gradient.
+            scores = jnp.where(self.where(), scores, 0) if self.hides_keys else scores
+            scores = jnp.broadcast_to(self.score_mod(scores, *self._indices), scores.shape)
         if self.bias is not None:
             bias = self.bias.astype(scores.dtype)
             scores += bias if shift is None else bias - shift
@@ -97,6 +114,8 @@ def from_options(
     key_lengths: Numbers | None = None,
     query_offset: Numbers | None = None,
     alibi_slopes: Numbers | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
 ) -> Visibility:
     """Checks `attend`'s options against the scores' shape, `[batch, heads, queries, keys]`."""
     batch, heads, queries, keys = shape
@@ -129,6 +148,8 @@ def from_options(
         bias_array is None or bias_array.dtype != jnp.bool_,
         "The bias is added to the scores, so it must be numbers. Pass booleans as mask.",
     )
+    indices = (jnp.arange(n, dtype=jnp.int32) for n in (batch, heads))
+    batch_and_head = next(indices)[:, None, None, None], next(indices)[None, :, None, None]
     return Visibility(
         query_positions=positions,
         key_positions=jnp.arange(keys, dtype=jnp.int32).reshape(1, 1, 1, keys),
@@ -139,6 +160,9 @@ def from_options(
         mask=mask_array,
         bias=bias_array,
         slopes=_slopes(alibi_slopes, heads),
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+        batch_and_head=batch_and_head if score_mod or mask_mod else None,
         left=left,
         right=right,
         offset=offset,
@@ -167,7 +191,7 @@ def is_symbolic(*sizes: Any) -> bool:
 def _hiding(dtype: Any) -> Array:
     """A bias of this or less hides its key: −10⁹, as in additive masks, or the type's lowest."""
     if jnp.issubdtype(dtype, jnp.floating):
-        return jnp.asarray(max(-1e9, float(jnp.finfo(dtype).min)), dtype)
+        return jnp.asarray(max(HIDING_BIAS, float(jnp.finfo(dtype).min)), dtype)
     return jnp.asarray(max(-(10**9), jnp.iinfo(dtype).min or -1))
 
 

@@ -100,6 +100,10 @@ class Architecture:
             not (self.causal and scheme.reads_length),
             f"positions={self.positions} reads the whole length, which a causal model cannot know.",
         )
+        require(
+            self.causal or not scheme.needs_causality,
+            f"positions={self.positions} needs a causal model, but this one sees later tokens.",
+        )
 
     def of_layer(self, index: int) -> "Architecture":
         """The options as they hold in one layer."""

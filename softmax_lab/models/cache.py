@@ -28,7 +28,21 @@ def empty_cache(architecture: Architecture, batch_size: int, size: int) -> Cache
     a = architecture
     zeros = jnp.zeros((batch_size, size, a.kv_heads, a.head_dim), a.dtype)
     positions = jnp.zeros((batch_size, size), jnp.int32)
-    return Cache(jnp.zeros(batch_size, jnp.int32), positions, ((zeros, zeros),) * a.layers)
+    layer = [zeros, zeros]
+    if (scheme := a.position_scheme).read:
+
+        def features(key: Array) -> Array:
+            params = {
+                n: x
+                for init in (scheme.init, scheme.layer_init)
+                if init
+                for n, x in init(key).items()
+            }
+            return scheme.read(params, jnp.zeros((batch_size, size, a.width)))  # type: ignore[misc]
+
+        shape = jax.eval_shape(features, jax.random.key(0)).shape
+        layer.append(jnp.zeros(shape, jnp.promote_types(a.dtype, "f")))
+    return Cache(jnp.zeros(batch_size, jnp.int32), positions, (tuple(layer),) * a.layers)
 
 
 def append(cached: Any, new: Any, start: Array) -> Any:

@@ -58,7 +58,7 @@ class CausalTransformer(Body):
         return hidden.astype(a.dtype), cache or carry
 
     @nn.nowrap
-    def infer(self, params: Any, inputs: Inputs, carry: Any, **options: Any) -> Any:
+    def infer(self, params: Any, inputs: Inputs, carry: Any = (), **options: Any) -> Any:
         return self.apply({"params": params}, inputs, carry, layer_by_layer=True, **options)
 
     @nn.nowrap

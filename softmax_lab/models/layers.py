@@ -17,8 +17,8 @@ from softmax_lab.models.norms import Norm
 
 Stream = Float[Array, "batch length width"]
 Index = Integer[Array, "#batch length"]
-KeysAndValues = tuple[Array, Array]
-"""Each is `[batch, keys, kv_heads, head_dim]`."""
+KeysAndValues = tuple[Array, ...]
+"""Each is `[batch, keys, kv_heads, head_dim]`. What a position scheme has `read` may follow."""
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": nn.relu,
@@ -29,10 +29,18 @@ _GATES = {"swiglu": nn.silu, "geglu": _ACTIVATIONS["gelu_tanh"]}
 
 
 class Positions(NamedTuple):
-    """Where the tokens are, and the arrays that the position scheme learns."""
+    """Where the tokens are, and the arrays that the position scheme learns.
+
+    Attributes:
+        ids: The queries' positions.
+        key_ids: The keys', cached ones included.
+        real: False at padding, or None if there is none.
+    """
 
     ids: Index
     params: Mapping[str, Any]
+    key_ids: Index
+    real: Any
 
 
 class Linear(nn.Module):
@@ -110,14 +118,22 @@ class Attention(nn.Module):
         """What queries can read of the source."""
         a = self.architecture
         k, v = (self._heads(part) for part in jnp.split(self.key_value(source), 2, -1))
-        return self._placed(k, self.key_norm, a.position_scheme.key, positions), v
+        k, read = (
+            self._placed(k, self.key_norm, a.position_scheme.key, positions),
+            a.position_scheme.read,
+        )
+        if read is None:
+            return k, v
+        features = read(dict(positions.params), source).astype(jnp.promote_types(a.dtype, "f"))
+        real = True if positions.real is None else positions.real[..., None]
+        return k, v, jnp.where(real, features, 0)
 
     @nn.compact
     def __call__(
         self, x: Stream, positions: Positions | None, source: KeysAndValues, **visibility: Any
     ) -> Stream:
         """`visibility` holds those arguments of `attention.attend` that say what a query sees."""
-        a, (k, v) = self.architecture, source
+        a, (k, v, *_) = self.architecture, source
         q = self._heads(self.query(x))
         q = self._placed(q, self.query_norm, positions and a.position_scheme.query, positions)
         variants = {
@@ -148,7 +164,7 @@ class Attention(nn.Module):
 
 def _zero_share(weights: Array, q: Array, k: Array, visibility: dict[str, Any]) -> Array:
     """For each query, the share of the keys that it sees whose weight is exactly zero."""
-    masks = {name: x for name, x in visibility.items() if name not in ("bias", "alibi_slopes")}
+    masks = {name: x for name, x in visibility.items() if name not in ("score_mod", "alibi_slopes")}
     is_visible = attention.weights(jnp.zeros_like(q), jnp.zeros_like(k), **masks) > 0
     return jnp.sum(is_visible & (weights == 0), -1) / jnp.maximum(is_visible.sum(-1), 1)
 

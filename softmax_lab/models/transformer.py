@@ -1,6 +1,7 @@
 """The one transformer: for the constructions, the formal tasks, language models and translation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -8,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
+from softmax_lab.attention import KeyInfo
 from softmax_lab.errors import require
 from softmax_lab.meshes import split_as_a_batch
+from softmax_lab.models import position_terms
 from softmax_lab.models.architecture import Architecture
 from softmax_lab.models.cache import Cache, append
 from softmax_lab.models.layers import (
@@ -42,12 +45,12 @@ class Block(nn.Module):
     """Self-attention, attention to any `memory`, then a feed-forward network.
 
     Attributes:
-        alibi: Whether to apply the position scheme's slopes, to distances along the sequence.
+        in_order: Whether the positions rise by one along each sequence.
         rows: Only this many leading rows are computed.
     """
 
     architecture: Architecture
-    alibi: bool
+    in_order: bool
     rows: int | None
     train: bool
 
@@ -65,13 +68,18 @@ class Block(nn.Module):
         memory: tuple[KeysAndValues, Visibility] | None,
     ) -> tuple[Stream, KeysAndValues]:
         """The stream after attention, and the keys and values with those of `past`."""
-        rows = self.rows
+        a, rows = self.architecture, self.rows
+        own = PositionParams(a.position_scheme.layer_init, name="positions")()
+        positions = positions._replace(params={**positions.params, **own})
         attention, residual = self._sublayer(Attention, "attention")
         inputs = residual.enter(x)
         source = attention.keys_and_values(inputs, positions)
         if past is not None:
             source = append(past, source, visibility["query_offset"])
-        visibility = visibility | self._fixed_visibility()
+        key_ids = jnp.broadcast_to(positions.key_ids, source[0].shape[:2])
+        keys = KeyInfo(key_ids, source[2] if source[2:] else None)
+        terms = position_terms.options(a, dict(positions.params), keys, in_order=self.in_order)
+        visibility = visibility | self._fixed_visibility() | terms
         positions = positions._replace(ids=positions.ids[:, :rows])
         update = attention(inputs[:, :rows], positions, source, **visibility)
         x = residual.leave(x[:, :rows], update, self.train)
@@ -99,8 +107,6 @@ class Block(nn.Module):
         visibility: Visibility = {"causal": a.causal}
         if a.window:
             visibility["window"] = (a.window - 1, 0 if a.causal else a.window - 1)
-        if self.alibi:
-            visibility["alibi_slopes"] = a.position_scheme.alibi_slopes
         if self.rows:
             visibility["query_offset"] = 0
         return visibility
@@ -109,13 +115,12 @@ class Block(nn.Module):
 class PositionParams(nn.Module):
     """Owns the arrays that the position scheme learns."""
 
-    architecture: Architecture
+    make: Callable[[Array], dict[str, Any]] | None
 
     @nn.compact
     def __call__(self) -> dict[str, Any]:
-        init = self.architecture.position_scheme.init
-        if init and self.is_initializing():
-            for name, array in init(self.make_rng("params")).items():
+        if self.make and self.is_initializing():
+            for name, array in self.make(self.make_rng("params")).items():
                 self.put_variable("params", name, array)
         return dict(self.variables.get("params", {}))
 
@@ -163,7 +168,8 @@ class Transformer(nn.Module):
         _check_shapes(a, x, positions=positions, real=real, lengths=lengths, segments=segments)
         assert sum(given is not None for given in (real, lengths, segments, cache)) <= 1
         assert (cache is None or a.causal) and (rows is None or not a.causal)
-        params = PositionParams(a, name="positions")()
+        params = PositionParams(a.position_scheme.init, name="positions")()
+        in_order = positions is None or segments is not None
         start = _compiled_enter if layer_by_layer else enter
         x, view = start(a, params, x, positions, real, lengths, segments, cache)
         x = split_as_a_batch(nn.Dropout(a.dropout)(x, deterministic=not train))
@@ -173,14 +179,14 @@ class Transformer(nn.Module):
             if layer_by_layer:
                 own: Any = self.get_variable("params", name)
                 run: Any = functools.partial(
-                    _compiled_block, a.of_layer(layer), view.alibi, wanted, own
+                    _compiled_block, a.of_layer(layer), in_order, wanted, own
                 )
             else:
-                run = block(a.of_layer(layer), view.alibi, wanted, train, name=name)
+                run = block(a.of_layer(layer), in_order, wanted, train, name=name)
             x, source = run(
                 x,
                 view.positions,
-                view.of_rows(wanted),
+                view.visibility,
                 None if cache is None else cache.layers[layer],
                 None if memory is None else (memory.layers[layer], _reading(memory, segments)),
             )
@@ -194,7 +200,7 @@ class Transformer(nn.Module):
             return x, None
         filled = cache.filled + x.shape[1]
         x = jnp.where(filled[0] <= cache.positions.shape[1], x, jnp.nan)
-        return x, Cache(filled, view.key_positions, tuple(sources), cache.padding)
+        return x, Cache(filled, view.positions.key_ids, tuple(sources), cache.padding)
 
 
 _compiled_enter = jax.jit(enter, static_argnums=0)
@@ -203,7 +209,7 @@ _compiled_enter = jax.jit(enter, static_argnums=0)
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="past")
 def _compiled_block(
     a: Architecture,
-    alibi: bool,
+    in_order: bool,
     rows: int | None,
     params: Any,
     x: Stream,
@@ -212,7 +218,7 @@ def _compiled_block(
     past: KeysAndValues | None,
     memory: Any,
 ) -> tuple[Stream, KeysAndValues | None]:
-    block: Any = functools.partial(Block(a, alibi, rows, train=False).apply, {"params": params})
+    block: Any = functools.partial(Block(a, in_order, rows, train=False).apply, {"params": params})
     x, source = block(x, positions, visibility, past, memory, method="attend")
     whole = functools.partial(block, method="transform")
 

@@ -1,13 +1,10 @@
 """Where a transformer's tokens are, and which of them each one sees. All layers share this."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
-from softmax_lab.errors import require
 from softmax_lab.models.architecture import Architecture
 from softmax_lab.models.cache import Cache, append
 from softmax_lab.models.layers import Index, Positions, Stream
@@ -16,28 +13,11 @@ Visibility = dict[str, Any]
 """Those arguments of `attention.attend` that say what each query sees."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class View:
-    """What the layers are told of the tokens.
-
-    Attributes:
-        positions: Those of the queries.
-        key_positions: Those of the keys, cached ones included.
-        visibility: What the padding or the cache hides.
-        bias: The position scheme's, as `[batch, heads, queries, keys]`.
-        alibi: Whether `attend` is to apply the scheme's slopes, which `bias` then leaves out.
-    """
+class View(NamedTuple):
+    """What the layers are told of the tokens: where they are, and what the padding hides."""
 
     positions: Positions
-    key_positions: Index
     visibility: Visibility
-    bias: Array | None
-    alibi: bool = dataclasses.field(metadata={"static": True})
-
-    def of_rows(self, rows: int | None) -> Visibility:
-        """The visibility with the bias, for this many leading queries or for all."""
-        return self.visibility | ({} if self.bias is None else {"bias": self.bias[:, :, :rows]})
 
 
 def enter(
@@ -56,8 +36,6 @@ def enter(
     """
     scheme = a.position_scheme
     visibility, real = _visibility(x.shape[1], real, lengths, segments, cache)
-    # `attend` measures distance along the row, which ids of the caller's own need not follow.
-    in_order = positions is None or segments is not None
     index = key_index = _index(x.shape[1], positions, real, segments, cache)
 
     x = x.astype(jnp.promote_types(a.dtype, jnp.float32))
@@ -69,9 +47,7 @@ def enter(
     if cache is not None:
         in_each_row = jnp.broadcast_to(index, x.shape[:2]).astype(jnp.int32)
         key_index = append(cache.positions, in_each_row, cache.filled[0])
-    bias = _position_bias(a, params, index, key_index, with_alibi=not in_order)
-    alibi = scheme.alibi_slopes is not None and in_order
-    return x, View(Positions(index, params), key_index, visibility, bias, alibi)
+    return x, View(Positions(index, params, key_index, real), visibility)
 
 
 def _visibility(
@@ -105,18 +81,3 @@ def _index(length: int, positions: Any, real: Any, segments: Any, cache: Cache |
         return places
     places += cache.filled[0]
     return places if cache.padding is None else jnp.maximum(places - cache.padding[:, None], 0)
-
-
-def _position_bias(a: Architecture, params: Any, i: Index, j: Index, *, with_alibi: bool) -> Any:
-    """The scheme's bias as `[batch, heads, queries, keys]`, or None."""
-    scheme, i, j = a.position_scheme, i[:, :, None], j[:, None, :]
-    terms = [scheme.bias(params, i, j)] if scheme.bias else []
-    if with_alibi and scheme.alibi_slopes is not None:
-        terms.append(-jnp.abs(i - j)[..., None] * jnp.asarray(scheme.alibi_slopes))
-    for term in terms:
-        require(
-            term.ndim == 4 and term.shape[1:3] == (i.shape[1], j.shape[2]),
-            f"The bias of positions={a.positions} must be [batch, queries, keys, heads], where "
-            f"batch and heads may be 1; it is {term.shape}.",
-        )
-    return jnp.moveaxis(sum(terms[1:], terms[0]), -1, 1) if terms else None

@@ -74,6 +74,11 @@ WEIGHTS = {
 }
 
 
+def stick_breaking(z):
+    shares = 1 / (1 + np.exp(-z))
+    return [share * np.prod(1 - shares[j + 1 :]) for j, share in enumerate(shares)]
+
+
 def pairs(
     shape,
     mask=True,
@@ -101,14 +106,19 @@ def pairs(
     return np.broadcast_to(mask, shape), np.broadcast_to(bias, shape)
 
 
-def weights(q, k, scaling="sqrt_d", normalizer="softmax", **options):
+def weights(q, k, scaling="sqrt_d", normalizer="softmax", score_mod=None, **options):
     q, k = np.asarray(q, np.float64), _for_each_head(k, q)
     result = np.zeros((len(q), q.shape[2], q.shape[1], k.shape[1]))
     mask, bias = pairs(result.shape, **options)
-    normalize = WEIGHTS.get(normalizer, normalizer)
+    normalize = (
+        stick_breaking if normalizer == "stick_breaking" else WEIGHTS.get(normalizer, normalizer)
+    )
     for b, h, i in np.ndindex(result.shape[:3]):
         if (seen := mask[b, h, i]).any():
-            scores = SCORES[scaling](q[b, i, h], k[b, seen, h]) + bias[b, h, i, seen]
+            scores = SCORES[scaling](q[b, i, h], k[b, seen, h])
+            if score_mod:
+                scores = score_mod(scores, b, h, i + k.shape[1] - q.shape[1], np.flatnonzero(seen))
+            scores = scores + bias[b, h, i, seen]
             result[b, h, i, seen] = normalize(scores)
     return result
 

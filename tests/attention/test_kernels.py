@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from softmax_lab import attention
 from softmax_lab.attention import strips, threshold
-from softmax_lab.attention.kernels import blocks, cudnn, cudnn_mesh
+from softmax_lab.attention.kernels import blocks, cudnn
 from softmax_lab.errors import InputError
 from tests.attention import oracles
 
@@ -21,6 +21,7 @@ K, V = RANDOM.standard_normal((2, 2, LENGTH, 2, 4), np.float32)
 BIAS = RANDOM.standard_normal((1, 4, LENGTH, LENGTH), np.float32)
 BIAS[..., 8:, :4] = BIAS[:, 1, 5] = -np.inf
 MASK = (RANDOM.random((2, 1, LENGTH, LENGTH)) < 0.8) & (np.arange(LENGTH) < 16)
+SINK = "sink(logit=0.5)"
 SLOPES = np.float32([0.5, 0.1, 0, 0])
 PACKED = np.array([[0] * 6 + [1] * 9 + [2] * 4, [5, 3] * 4 + [1] * 11])
 
@@ -94,6 +95,7 @@ CACHE = {"causal": True, "window": (3, 0), "query_offset": np.array(6), "scaling
         ("sparsemax", WINDOW | {"window": (2, 1), "causal": False}, LENGTH, False),
         ("sigmoid", DENSE | {"causal": True}, LENGTH, False),
         ("softpick", SEGMENTS, LENGTH, False),
+        ("stick_breaking", RAGGED | {"segment_ids": PACKED}, LENGTH, False),
         ("adaptive_temperature", CACHE, 1, False),
     ],
 )
@@ -285,6 +287,10 @@ def cudnn_calls(monkeypatch):
         ({"window": (3, 0), "key_lengths": np.array([9, 0]), "scaling": "log_n"}, 19, 19, True),
         ({"causal": True, "query_offset": np.array([4, 11])}, 1, LENGTH, True),
         ({}, 6, LENGTH, True),
+        ({"causal": True, "segment_ids": PACKED, "alibi_slopes": SLOPES}, LENGTH, LENGTH, False),
+        ({"segment_ids": (PACKED[:, :7] + 1, PACKED)}, 7, LENGTH, True),
+        ({"normalizer": SINK, "segment_ids": PACKED} | RAGGED, LENGTH, LENGTH, True),
+        ({"normalizer": SINK, "causal": True, "alibi_slopes": SLOPES}, 7, LENGTH, False),
     ],
 )
 def test_cudnn_is_given_a_padded_call_that_means_the_same(
@@ -296,14 +302,9 @@ def test_cudnn_is_given_a_padded_call_that_means_the_same(
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("shard_alike", [cudnn_mesh.shard_alike, None], ids=["tied", "by name"])
-def test_cudnn_on_a_mesh_gives_the_gradients_of_one_device(
-    kind, shard_alike, cudnn_calls, monkeypatch
-):
-    monkeypatch.setattr(cudnn_mesh, "shard_alike", shard_alike)
-
+def test_cudnn_on_a_mesh_gives_the_gradients_of_one_device(kind, cudnn_calls):
     def loss(q, k, v, implementation):
-        options = {"causal": True, "key_lengths": np.array([9, 4])}
+        options = {"causal": True, "key_lengths": np.array([9, 4]), "segment_ids": PACKED}
         output = attention.attend(q, k, v, implementation=implementation, **options)
         return jnp.sin(output.astype(jnp.float32)).sum()
 
@@ -322,12 +323,12 @@ def test_cudnn_on_a_mesh_gives_the_gradients_of_one_device(
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"normalizer": "sink"}, "no normalizer but softmax"),
+        ({"normalizer": "sigmoid"}, "no normalizer but softmax"),
         ({"q": Q}, "not float32"),
         ({"mask": MASK}, "no mask"),
         ({"bias": BIAS}, "no bias"),
-        ({"segment_ids": PACKED}, "no segment_ids"),
-        ({"alibi_slopes": SLOPES}, "no alibi_slopes"),
+        ({"mask_mod": lambda b, h, i, j: i > j}, "no score_mod"),
+        ({"alibi_slopes": SLOPES}, "must be causal"),
         ({"window": (2, 2)}, "must be causal"),
         (CACHE, "Python int"),
     ],
@@ -339,3 +340,116 @@ def test_cudnn_is_never_taken_where_it_would_drop_an_option(options, reason, cud
         jax.eval_shape(functools.partial(attend, implementation="cudnn"))
     jax.eval_shape(attend)
     assert not cudnn_calls
+
+
+def test_cudnn_keeps_alibis_digits_far_along_and_gives_a_sink_its_gradient(cudnn_calls):
+    q, k, v = RANDOM.standard_normal((3, 1, 600, 2, 8)).astype(jnp.bfloat16)
+
+    @functools.partial(jax.jit, static_argnums=1)
+    @functools.partial(jax.grad, has_aux=True)
+    def run(logit, implementation):
+        options = {"alibi_slopes": [2**-0.5, 0.011], "implementation": implementation}
+        sink = functools.partial(attention.sink, logit=logit)
+        output = jnp.float32(attention.attend(q, k, v, causal=True, normalizer=sink, **options))
+        return (output**2).sum(), output
+
+    (d_ours, ours), (d_theirs, theirs) = (run(np.float32([1.3, 4]), by) for by in ("cudnn", "xla"))
+    np.testing.assert_allclose(ours, theirs, atol=0.02)
+    np.testing.assert_allclose(d_ours, d_theirs, rtol=0.02)
+
+
+TABLE, SUMS = RANDOM.standard_normal((4, 7), np.float32), RANDOM.random((2, LENGTH), np.float32)
+
+
+def score_mod(xp, table, sums):
+    """It is NaN where causality hides the key."""
+    return lambda z, b, h, i, j: (
+        z * xp.sqrt(1.0 + i - j) / 2 + table[h, xp.clip(i - j, 0, 6)] + sums[b, i] - sums[b, j]
+    )
+
+
+def mask_mod(b, h, i, j):
+    return (j % 3 != h) & (i != 15 + b)
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "options", "queries", "on_accelerator"),
+    [
+        ("softmax", WINDOW | {"window": (2, 0), "bias": BIAS}, LENGTH, False),
+        ("soft_cap(cap=2)", RAGGED | {"segment_ids": PACKED}, LENGTH, True),
+        (SINK, {"causal": True, "scaling": "log_n"}, 7, False),
+        ("entmax", WINDOW | {"window": (2, 0)}, LENGTH, False),
+        ("softmax", WINDOW, 1, False),
+    ],
+)
+def test_score_mod_mask_mod_and_the_log_sum_exp_match_float64(
+    normalizer, options, queries, on_accelerator, small_blocks
+):
+    if on_accelerator:
+        small_blocks()
+    options, with_lse = options | {"normalizer": normalizer}, normalizer != "entmax"
+    inputs = {"q": Q[:, -queries:], "k": K, "v": V, "table": TABLE, "sums": SUMS}
+    b, h, i, j = np.ogrid[:2, :4, LENGTH - queries : LENGTH, :LENGTH]
+
+    def ours(q, k, v, table, sums):
+        mods = {"score_mod": score_mod(jnp, table, sums), "mask_mod": mask_mod}
+        found = attention.attend(q, k, v, **options, **mods, return_lse=with_lse)
+        return (
+            jnp.concat([found[0], jnp.logaddexp(found[1], 0)[..., None]], axis=3)
+            if with_lse
+            else found
+        )
+
+    def exact(q, k, v, table, sums):
+        own = options | {"score_mod": score_mod(np, table, sums), "mask": mask_mod(b, h, i, j)}
+        capped = (lambda z: 2 * np.tanh(z / 2)) if "cap" in normalizer else (lambda z: z)
+        total = oracles.weights(q, k, **own | {"normalizer": lambda z: np.exp(capped(z))}).sum(3)
+        lse = np.log1p(total + np.exp(0.5) * (normalizer == SINK)).swapaxes(1, 2)[..., None]
+        return np.concatenate([oracles.attend(q, k, v, **own), *[lse] * with_lse], 3)
+
+    expected = exact(**inputs)
+    cotangent = np.random.default_rng(1).standard_normal(expected.shape, np.float32)
+
+    @jax.jit
+    def run(inputs):
+        output, pullback = jax.vjp(lambda x: ours(**x), inputs)
+        return output, pullback(cotangent)[0]
+
+    output, gradients = run(inputs)
+    close(output, expected)
+    for name, gradient in gradients.items():
+        direction = np.random.default_rng(0).standard_normal(gradient.shape)
+        slope = np.vdot(oracles.slope(exact, inputs, {name: direction}), cotangent)
+        close(np.vdot(gradient, direction), slope, atol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_score_mod_and_its_gradient_work_on_a_mesh(kind, small_blocks):
+    @jax.jit
+    @jax.grad
+    def gradient(table, q, k, v):
+        def bias(z, b, h, i, j):
+            return z + table[h, jnp.clip(i - j, 0, 6)]
+
+        output, lse = attention.attend(q, k, v, score_mod=bias, causal=True, return_lse=True)
+        return jnp.sin(output).sum() + lse.sum()
+
+    expected = gradient(TABLE, Q, K, V)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)):
+        arrays = jax.device_put((Q, K, V), PartitionSpec("data", None, "model"))
+        close(gradient(jax.device_put(TABLE, PartitionSpec()), *arrays), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"score_mod": lambda z, b, h, i, j: z + TABLE[h, 0]}, "Index JAX arrays"),
+        ({"score_mod": lambda z, b, h, i, j: z + TABLE[0]}, "for one score"),
+        ({"mask_mod": lambda b, h, i, j: i - j}, "must return a boolean"),
+        ({"normalizer": "entmax", "return_lse": True}, "return_lse needs"),
+        ({"normalizer": "stick_breaking"}, "needs causality"),
+    ],
+)
+def test_a_mistake_in_a_hook_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        jax.eval_shape(lambda: attention.attend(Q, K, V, **options))

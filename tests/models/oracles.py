@@ -68,6 +68,17 @@ def transformer(a, params, x):
         bias = -np.reshape(SLOPES.get(a.positions, 0), (-1, 1, 1)) * abs(behind)
         if a.positions == "relative":
             bias = params["positions"]["table"][np.clip(behind, -2, 2)].transpose(2, 0, 1)
+        score_mod = None
+        if a.positions == "hard_alibi(local=3)":
+            mask = mask & (behind < np.array([1, 2, 3, length])[:, None, None])
+        if a.positions == "forgetting":
+            sums = np.log(sigmoid(x @ layer["positions"]["w"] + layer["positions"]["b"])).cumsum(1)
+            bias = (sums[:, :, None] - sums[:, None]).transpose(0, 3, 1, 2)
+        if a.positions == "scale_invariant(tau=2)":
+
+            def score_mod(z, b, h, i, j):
+                return z * np.sqrt(2 * np.log((i - j) / 2 + 1) + 1) - 2 * np.log((i - j) / 2 + 1)
+
         scaling = a.scaling
         if scaling == "cosine(learn_gain=True)":
             q, k = (part / np.linalg.norm(part, axis=-1, keepdims=True) for part in (q, k))
@@ -78,7 +89,14 @@ def transformer(a, params, x):
             growth = np.log(mask.sum(-1, keepdims=True) + 1) ** gamma
             q, scaling = q * (1 + beta * growth)[..., None], "sqrt_d"
         mixed = attention_oracles.attend(
-            q, k, v, scaling=scaling, normalizer=a.normalizer, mask=mask, bias=bias
+            q,
+            k,
+            v,
+            scaling=scaling,
+            normalizer=a.normalizer,
+            mask=mask,
+            bias=bias,
+            score_mod=score_mod,
         ).reshape(*x.shape[:2], -1)
         return linear(p["output"], mixed * (sigmoid(linear(p["gate"], x)) if a.output_gate else 1))
 

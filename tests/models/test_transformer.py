@@ -44,6 +44,9 @@ CAUSAL = {
     "gated": {"output_gate": True, "window": 3, "positions": "alibi", "activation": "gelu"},
     "asentmax": {"positions": "alibi(share=0.5)", "scaling": ADAPTIVE, "normalizer": "entmax"},
     "own_bias": {"positions": "relative", "scaling": "cosine(learn_gain=True)", "kv_heads": 2},
+    "forgetting": {"positions": "forgetting", "layers": 2, "kv_heads": 2},
+    "hard_alibi": {"positions": "hard_alibi(local=3)", "scaling": "log_n"},
+    "scale_invariant": {"positions": "scale_invariant(tau=2)", "normalizer": "stick_breaking"},
 }
 
 
@@ -267,3 +270,17 @@ def test_a_mistake_is_named(arguments, message):
 def test_an_array_of_the_wrong_shape_is_refused(name):
     with pytest.raises(InputError, match=f"{name} must be"):
         Transformer(small()).init(jax.random.key(0), X, **{name: np.ones((2, 1), int)})
+
+
+@pytest.mark.parametrize("name", ["forgetting", "hard_alibi", "own_bias"])
+def test_a_scheme_treats_packed_documents_as_separate_ones(name):
+    model = Transformer(a := small(causal=True, **CAUSAL[name]))
+    variables, segments = random_variables(model, X), np.array([[1, 1, 1, 2, 2, 2, 2]] * 2)
+    found = jax.jit(model.apply)(variables, X, segments=segments)[0]
+    parts = [oracles.transformer(a, variables["params"], x) for x in np.split(X, [3], 1)]
+    close(found, np.concatenate(parts, 1))
+
+
+def test_an_encoder_refuses_a_scheme_that_needs_causality():
+    with pytest.raises(InputError, match="needs a causal model"):
+        small(positions="forgetting")

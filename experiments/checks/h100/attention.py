@@ -1,4 +1,4 @@
-"""Attention and its gradients for an H100: which calls get cuDNN, their memory, and their waits."""
+"""Attention and its gradients for an H100: which calls get cuDNN, and what they cost."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType
+import numpy as np
+from jax.sharding import AxisType, PartitionSpec
 
 from experiments import recording
 from experiments.checks.h100 import cards
@@ -34,7 +35,10 @@ CASES = [
     Case("A window and `key_lengths`", True, {"window": (255, 0), "key_lengths": [1]}),
     Case('`implementation="xla"`', False, {"implementation": "xla"}),
     Case("float32", False, {}, dtype=jnp.float32),
-    Case("`segment_ids`", False, {"segment_ids": [1, LENGTH]}),
+    Case("`segment_ids`", True, {"segment_ids": [1, LENGTH]}),
+    Case("`alibi_slopes`", True, {"alibi_slopes": 0.5 ** np.arange(1, HEADS + 1)}),
+    Case("`sink`", True, {"normalizer": "sink(logit=1)"}),
+    Case("`score_mod`", False, {"score_mod": lambda z, b, h, i, j: z - jnp.log1p(abs(i - j))}),
     Case("`soft_cap` and a window", False, {"normalizer": "soft_cap", "window": (255, 0)}),
     Case("`entmax`", False, {"normalizer": "entmax"}),
     Case("`sparsemax`", False, {"normalizer": "sparsemax"}),
@@ -68,6 +72,35 @@ def on_eight_cards(kind: AxisType, **options: Any) -> Program:
     arrays = {"key_lengths": cards.array((4,), jnp.int32, mesh, "data")}
     with jax.set_mesh(mesh):
         return cards.compiled(functools.partial(gradients, **options), q, k, k, arrays)
+
+
+def without_a_mesh(of_q: tuple[Any, ...], of_k: tuple[Any, ...]) -> Program:
+    """The arrays' splits are given to `jit` alone, so nothing is known of them while tracing."""
+    mesh, shapes = cards.mesh(data=4, model=2), [(4, 1024, n, DIM) for n in (HEADS, KEY_HEADS)]
+    q, k = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    by_q, by_k, whole = (jax.NamedSharding(mesh, PartitionSpec(*own)) for own in (of_q, of_k, ()))
+    arrays = {"key_lengths": (4,), "segment_ids": (4, 1024)}
+    types = {name: jax.ShapeDtypeStruct(shape, jnp.int32) for name, shape in arrays.items()}
+    return cards.compiled(gradients, q, k, k, types, in_shardings=(by_q, by_k, by_k, whole))
+
+
+def within_a_partial_shard_map() -> Program:
+    """The caller maps over the batch's axis, and leaves that of the heads to XLA."""
+    mesh, spec = cards.mesh(data=4, model=2), PartitionSpec("data")
+    q = cards.array((4, 1024, HEADS, DIM), jnp.bfloat16, mesh, "data", None, "model")
+    mapped = jax.shard_map(gradients, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={"data"})
+    return cards.compiled(mapped, q, q, q, {})
+
+
+def splits() -> dict[str, Callable[[], Program]]:
+    """Splits that JAX's own call of cuDNN refuses."""
+    heads = ("data", None, "model")
+    return {
+        "no mesh, a split sequence": lambda: without_a_mesh(("data", "model"), ("data", "model")),
+        "no mesh, only q's heads split": lambda: without_a_mesh(heads, ("data",)),
+        "no mesh, all heads split": lambda: without_a_mesh(heads, heads),
+        "a partial shard_map": within_a_partial_shard_map,
+    }
 
 
 def transforms() -> dict[str, Callable[..., Any]]:
@@ -108,12 +141,15 @@ def main() -> None:
     for kind, implementation in size([(AxisType.Auto, None), (AxisType.Explicit, "xla")], toy=[]):
         name = f"Eight cards, {kind.name.lower()} axes, `implementation={implementation!r}`"
         record(name, implementation is None, on_eight_cards(kind, implementation=implementation))
-    header = ["Call", "cuDNN", "Temporary MB", "Waits", "Traffic, MB"]
+    header = ["Call", "cuDNN", "Temporary MB", "Syncs", "Traffic, MB"]
     recording.publish_table("h100_attention", header, rows)
 
     q, k = (cards.array((2, 11, heads, 12), jnp.bfloat16) for heads in (HEADS, KEY_HEADS))
     for name, function in size(transforms(), toy={}).items():
         if "__cudnn$fmha" not in cards.compiled(function, q, k).text:
+            faults.append(name)
+    for name, compile_it in size(splits(), toy={}).items():
+        if "__cudnn$fmha" not in compile_it().text:
             faults.append(name)
     if faults:
         raise SystemExit(f"Attention breaks its bounds for: {'; '.join(faults)}.")

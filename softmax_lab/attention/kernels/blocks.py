@@ -25,7 +25,7 @@ ACCELERATOR_SCORES, MIN_ACCELERATOR_SIDE = 2**24, 256
 """Scores in a block on an accelerator: 64 MB, for products large enough to fill it."""
 
 
-class Block(NamedTuple):
+class BlockShape(NamedTuple):
     """The size of a block, or its start, along each axis of the scores."""
 
     batch: Any
@@ -47,13 +47,13 @@ class Schedule:
             one core of a CPU, so independent ones are what keeps the other cores busy.
     """
 
-    block: Block
+    block: BlockShape
     reads_data: bool = False
     band: bool = False
     lanes: int = 1
 
 
-def for_cpu(shape: Block, key_heads: int, visibility: Visibility) -> Schedule:
+def for_cpu(shape: BlockShape, key_heads: int, visibility: Visibility) -> Schedule:
     """One head of one sequence at a time, in blocks that fit the cache."""
     width = _window_width(visibility)
     side = CPU_SIDE if width is None else _power_of_two(width // 2, MIN_CPU_SIDE, CPU_SIDE)
@@ -63,10 +63,10 @@ def for_cpu(shape: Block, key_heads: int, visibility: Visibility) -> Schedule:
         band, keys = True, min(shape.keys, _whole_vectors(queries + width - 1))
     lanes = max(n for n in range(1, MAX_LANES + 1) if key_heads % n == 0)
     is_small = 2 * queries * keys < CPU_SIDE**2
-    return Schedule(Block(1, 1, queries, keys), not band, band, lanes if is_small else 1)
+    return Schedule(BlockShape(1, 1, queries, keys), not band, band, lanes if is_small else 1)
 
 
-def for_accelerator(shape: Block, visibility: Visibility) -> Schedule:
+def for_accelerator(shape: BlockShape, visibility: Visibility) -> Schedule:
     """Large blocks that span the batch and the heads, which devices may then split among them."""
     side = int((ACCELERATOR_SCORES / (shape.batch * shape.heads)) ** 0.5)
     # A block on the edge of a triangle or of a window is partly wasted, so it is small beside them.
@@ -74,14 +74,14 @@ def for_accelerator(shape: Block, visibility: Visibility) -> Schedule:
         side = min(side, shape.keys // 4, (_window_width(visibility) or shape.keys) // 2)
     side = _power_of_two(side, MIN_ACCELERATOR_SIDE, side)
     queries, keys = _even(shape.queries, side), _even(shape.keys, side)
-    return Schedule(Block(shape.batch, shape.heads, queries, keys))
+    return Schedule(BlockShape(shape.batch, shape.heads, queries, keys))
 
 
 def loop(
-    visit: Callable[[Any, Block], Any],
+    visit: Callable[[Any, BlockShape], Any],
     state: Any,
     schedule: Schedule,
-    shape: Block,
+    shape: BlockShape,
     visibility: Visibility,
 ) -> Any:
     """`state = visit(state, start)` for each block that may hold a visible pair.
@@ -103,7 +103,7 @@ def loop(
         turn, item = divmod(jnp.asarray(index, jnp.int32), jnp.maximum(count, 1))
         batch, row, column = starts[:, item]
         return [
-            visit(part, Block(batch, lane * heads + turn * size.heads, row, column))
+            visit(part, BlockShape(batch, lane * heads + turn * size.heads, row, column))
             for lane, part in enumerate(parts)
         ]
 
@@ -137,7 +137,7 @@ def _whole_vectors(size: int) -> int:
     return VECTOR * math.ceil(size / VECTOR)
 
 
-def _in_reach(schedule: Schedule, shape: Block, visibility: Visibility) -> np.ndarray:
+def _in_reach(schedule: Schedule, shape: BlockShape, visibility: Visibility) -> np.ndarray:
     """The first sequence, query and key of each block that causality and the window leave."""
     size, left, right, offset = schedule.block, visibility.left, visibility.right, visibility.offset
 
@@ -156,7 +156,7 @@ def _in_reach(schedule: Schedule, shape: Block, visibility: Visibility) -> np.nd
     return np.array(blocks, np.int32).reshape(-1, 3).T
 
 
-def _holds_a_pair(size: Block, visibility: Visibility, starts: np.ndarray) -> Array:
+def _holds_a_pair(size: BlockShape, visibility: Visibility, starts: np.ndarray) -> Array:
     """For each listed block, false if one option alone hides all of it."""
     batches, rows, columns = starts // np.array(
         [[size.batch], [size.queries], [size.keys]], np.int32

@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from softmax_lab.attention.kernels.blocks import Block, Schedule
+from softmax_lab.attention.kernels.blocks import BlockShape, Schedule
+from softmax_lab.attention.mods import map_pairwise
 from softmax_lab.attention.scoring import Operands
 
 
-def shape_of(operands: Operands) -> Block:
+def shape_of(operands: Operands) -> BlockShape:
     """The shape of all the scores."""
     batch, heads, queries, _ = operands.queries.q.shape
-    return Block(batch, heads, queries, operands.k.shape[2])
+    return BlockShape(batch, heads, queries, operands.k.shape[2])
 
 
 def padded(operands: Operands, schedule: Schedule) -> Operands:
@@ -44,10 +45,10 @@ def pad(tree: Any, axis: int, multiple: int, mode: str = "constant") -> Any:
         widths = [(0, -n % multiple if i == axis and n > 1 else 0) for i, n in enumerate(x.shape)]
         return jnp.pad(x, widths, mode) if widths[axis][1] else x
 
-    return jax.tree.map(pad_one, tree)
+    return map_pairwise(pad_one, tree)
 
 
-def block(operands: Operands, start: Block, size: Block) -> Operands:
+def block(operands: Operands, start: BlockShape, size: BlockShape) -> Operands:
     """The operands of one block."""
     group = shape_of(operands).heads // operands.k.shape[1]
     k, v = _cut(
@@ -60,7 +61,7 @@ def block(operands: Operands, start: Block, size: Block) -> Operands:
     )
 
 
-def rows(tree: Any, start: Block, size: Block) -> Any:
+def rows(tree: Any, start: BlockShape, size: BlockShape) -> Any:
     """One block's part of arrays that are `[batch, heads, queries, dim]`."""
     return _cut(tree, start._replace(keys=0), size._replace(keys=None))
 
@@ -88,7 +89,7 @@ def _cut(tree: Any, start: Sequence[Any], size: Sequence[int | None]) -> Any:
         sizes = [min(n, wanted or n) for n, wanted in zip(x.shape, size, strict=True)]
         return jax.lax.dynamic_slice(x, _within(x, start), sizes, allow_negative_indices=False)
 
-    return jax.tree.map(cut_one, tree)
+    return map_pairwise(cut_one, tree)
 
 
 def _within(x: Array, start: Sequence[Any]) -> list[Array]:

@@ -7,7 +7,6 @@ backward pass computes each block's weights again.
 
 import dataclasses
 import functools
-import inspect
 from typing import Any, NamedTuple
 
 import jax
@@ -17,18 +16,36 @@ from jaxtyping import Array, Float
 from softmax_lab import meshes, online_softmax
 from softmax_lab.attention import normalizers, scoring, strips
 from softmax_lab.attention.kernels import blocks, cutting, derivatives, rows
-from softmax_lab.attention.kernels.blocks import Block, Schedule
+from softmax_lab.attention.kernels.blocks import BlockShape, Schedule
+from softmax_lab.attention.mods import map_pairwise
 from softmax_lab.attention.scoring import Operands, Queries, grouped_product
 from softmax_lab.attention.visibility import Visibility, is_symbolic
 
 NORMALIZERS = (normalizers.softmax, normalizers.soft_cap, normalizers.sink)
 
 
-class Inputs(NamedTuple):
+class WithSink(NamedTuple):
     """The operands, and the sink's logit for each head if there is one."""
 
     operands: Operands
     logit: Array | None
+
+    @classmethod
+    def of(cls, operands: Operands, normalizer: functools.partial[Array]) -> Any:
+        """Takes the logit out of the normaliser, so that it is an input with a gradient."""
+        if normalizer.func is not normalizers.sink:
+            return cls(operands, None)
+        like = operands.queries.q.astype(scoring.wide(operands.v.dtype))
+        return cls(operands, scoring.sink_logit(normalizer, like).reshape(-1))
+
+    def by_rows(self, cap: float | None = None, **options: Any) -> Array:
+        """The same attention in a form that JAX can differentiate."""
+        normalizer = functools.partial(normalizers.softmax)
+        if cap is not None:
+            normalizer = functools.partial(normalizers.soft_cap, cap=cap)
+        if self.logit is not None:
+            normalizer = functools.partial(normalizers.sink, logit=self.logit)
+        return rows.attend(self.operands, normalizer, staged=False, **options)
 
 
 def serves(operands: Operands, normalizer: functools.partial[Array]) -> bool:
@@ -43,15 +60,12 @@ def serves(operands: Operands, normalizer: functools.partial[Array]) -> bool:
 
 
 def attend(
-    operands: Operands, normalizer: functools.partial[Array], precision: Any
+    operands: Operands, normalizer: functools.partial[Array], precision: Any, with_lse: bool
 ) -> Float[Array, "batch heads queries value_dim"]:
-    """weights · v, in at least float32."""
-    cap = logit = None
+    """weights · v, in at least float32. `with_lse` is as in `rows.attend`."""
+    cap = None
     if normalizer.func is normalizers.soft_cap:
-        cap = float(inspect.signature(normalizer).parameters["cap"].default)
-    if normalizer.func is normalizers.sink:
-        q = operands.queries.q
-        logit = scoring.sink_logit(normalizer, q.astype(scoring.wide(q.dtype))).reshape(-1)
+        cap = scoring.cap_of(normalizer)
     operands = operands._replace(queries=scoring.for_normalizer(operands.queries, normalizer))
     shape, visibility = cutting.shape_of(operands), operands.visibility
     on_cpu = on_accelerator = blocks.for_accelerator(shape, visibility)
@@ -60,23 +74,23 @@ def attend(
     if all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items()):
         on_cpu = blocks.for_cpu(shape, operands.k.shape[1], visibility)
     schedules = (on_cpu, on_accelerator)
-    return _attend(Inputs(operands, logit), schedules, cap, precision)
+    return _attend(WithSink.of(operands, normalizer), schedules, cap, precision, with_lse)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _attend(
-    inputs: Inputs, schedules: tuple[Schedule, Schedule], cap: float | None, precision: Any
+    inputs: WithSink,
+    schedules: tuple[Schedule, Schedule],
+    cap: float | None,
+    precision: Any,
+    with_lse: bool,
 ) -> Array:
-    def plain(inputs: Inputs) -> Array:
-        normalizer = functools.partial(normalizers.softmax)
-        if cap is not None:
-            normalizer = functools.partial(normalizers.soft_cap, cap=cap)
-        if inputs.logit is not None:
-            normalizer = functools.partial(normalizers.sink, logit=inputs.logit)
-        return rows.attend(inputs.operands, normalizer, precision=precision, staged=False)
+    plain = functools.partial(WithSink.by_rows, cap=cap, precision=precision, with_lse=with_lse)
 
     def by_platform(one_pass: Any, *arguments: Any) -> Any:
-        cpu, accelerator = (functools.partial(one_pass, s, cap, precision) for s in schedules)
+        cpu, accelerator = (
+            functools.partial(one_pass, s, cap, precision, with_lse) for s in schedules
+        )
         return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
     forward, backward = (functools.partial(by_platform, each) for each in (_forward, _backward))
@@ -84,13 +98,13 @@ def _attend(
 
 
 def _forward(
-    schedule: Schedule, cap: float | None, precision: Any, inputs: Inputs
+    schedule: Schedule, cap: float | None, precision: Any, with_lse: bool, inputs: WithSink
 ) -> tuple[Array, tuple[Array, Array]]:
     """The output, and each row's m and ln l. Their sum would lose ln l beside a large m."""
     operands = cutting.padded(inputs.operands, schedule)
 
     # m and l share an array. Apart, XLA would copy all of m for each block, to keep its old value.
-    def visit(state: tuple[Array, Array], start: Block) -> tuple[Array, Array]:
+    def visit(state: tuple[Array, Array], start: BlockShape) -> tuple[Array, Array]:
         queries, visibility, k, v = cutting.block(operands, start, schedule.block)
         z = _scores(grouped_product(queries.q, k, precision, axis=3), queries, visibility, cap)
         statistics, output = cutting.rows(state, start, schedule.block)
@@ -112,20 +126,24 @@ def _forward(
     state = blocks.loop(visit, (statistics, output), schedule, shape, operands.visibility)
     statistics, output = (x[:, :, : inputs.operands.queries.q.shape[2]] for x in state)
     top, total = jnp.split(statistics, 2, -1)
+    shift = inputs.operands.queries.shift
+    lse = top + jnp.log(total) + (0 if shift is None else shift)
     total = jnp.where(total == 0, 1, total)
-    return output * (1 / total), (top, jnp.log(total))
+    output *= 1 / total
+    return jnp.concat([output, lse], axis=-1) if with_lse else output, (top, jnp.log(total))
 
 
 def _backward(
     schedule: Schedule,
     cap: float | None,
     precision: Any,
-    inputs: Inputs,
+    with_lse: bool,
+    inputs: WithSink,
     output: Array,
     row_statistics: tuple[Array, Array],
     d_output: Array,
-) -> Inputs:
-    """dz = p · (do·v − do·o), dq = dz k, dk = dzᵀ q and dv = pᵀ do.
+) -> WithSink:
+    """dz = p · (do·v − do·o + d_lse), dq = dz k, dk = dzᵀ q and dv = pᵀ do.
 
     Each block is held as `[keys, queries]`. Then only one of the five products has a transposed
     left operand, which is slow on a CPU.
@@ -133,27 +151,32 @@ def _backward(
     operands, dtype = cutting.padded(inputs.operands, schedule), inputs.operands.v.dtype
     shape = cutting.shape_of(operands)
     group = shape.heads // operands.k.shape[1]
-    mean_d_weight = _row_products(d_output, output)
-    per_row = (*row_statistics, mean_d_weight, d_output.astype(dtype))
+    d_lse = jnp.zeros((1,) * 4, output.dtype)
+    if with_lse:
+        output, d_output, d_lse = output[..., :-1], d_output[..., :-1], d_output[..., -1:]
+    mean_d_weight = _row_products(d_output, output) - d_lse
+    per_row = (*row_statistics, mean_d_weight, d_lse, d_output.astype(dtype))
     per_row = cutting.pad(per_row, 2, schedule.block.queries)
     times = functools.partial(grouped_product, precision=precision)
 
-    def visit(gradients: tuple[Any, ...], start: Block) -> tuple[Any, ...]:
+    def visit(gradients: tuple[Any, ...], start: BlockShape) -> tuple[Any, ...]:
         queries, visibility, k, v = cutting.block(operands, start, schedule.block)
         *columns, do = cutting.rows(per_row, start, schedule.block)
         q, (batch, key_heads, keys, _) = queries.q, k.shape
         k, v = (jnp.repeat(x, q.shape[1] // key_heads, 1) for x in (k, v))
-        top, log_total, mean_d_weight = _transposed(columns)
+        top, log_total, mean_d_weight, d_lse = _transposed(columns)
 
         def scores(product: Array, biases: dict[str, Any]) -> Array:
-            with_biases = dataclasses.replace(visibility, **biases)
+            with_biases = _with_biases(visibility, biases)
             return _scores(product, _transposed(queries), _transposed(with_biases), cap)
 
         z, pullback = jax.vjp(scores, times(k, q, axis=3), _biases(visibility))
         p = jnp.exp(z - top - log_total)
         d_weights = times(v, do, axis=3)
         # At a weight that rounds to 1, the difference is smaller than its own rounding error.
-        d_product, d_biases = pullback(jnp.where(p == 1, 0, p * (d_weights - mean_d_weight)))
+        d_product, d_biases = pullback(
+            jnp.where(p == 1, d_lse if with_lse else 0, p * (d_weights - mean_d_weight))
+        )
         dq = _over_keys(d_product.astype(dtype), k, schedule, precision)
         dk, dv = (
             times(pairs.astype(dtype), x).reshape(batch, key_heads, -1, keys, x.shape[3]).sum(2)
@@ -176,10 +199,10 @@ def _backward(
         shift = inputs.operands.queries.shift
         z, pullback = jax.vjp(lambda logit: _sink_scores(logit, shift, top), inputs.logit)
         (d_logit,) = pullback(-jnp.exp(z - top - log_total) * mean_d_weight)
-    d_visibility = dataclasses.replace(inputs.operands.visibility, **d_biases)
+    d_visibility = _with_biases(inputs.operands.visibility, d_biases)
     return jax.tree.map(
         lambda padded, x: padded[tuple(map(slice, x.shape))].astype(x.dtype),
-        Inputs(Operands(operands.queries._replace(q=dq), d_visibility, dk, dv), d_logit),
+        WithSink(Operands(operands.queries._replace(q=dq), d_visibility, dk, dv), d_logit),
         inputs,
     )
 
@@ -203,7 +226,7 @@ def _row_products(a: Array, b: Array) -> Array:
 
 
 def _transposed(tree: Any) -> Any:
-    return jax.tree.map(jnp.matrix_transpose, tree)
+    return map_pairwise(jnp.matrix_transpose, tree)
 
 
 def _scores(product: Array, queries: Queries, visibility: Visibility, cap: float | None) -> Array:
@@ -219,10 +242,24 @@ def _sink_scores(logit: Array | None, shift: Array | None, like: Array) -> Array
 
 
 def _biases(visibility: Visibility) -> dict[str, Any]:
-    """The fields that have gradients."""
+    """What has a gradient, by name. Each of `score_mod`'s arrays lies along the last axis."""
     fields = {"bias": visibility.bias, "slopes": visibility.slopes}
+    for index, array in enumerate(visibility.score_mod.arrays if visibility.score_mod else ()):
+        fields[str(index)] = array.reshape(1, 1, 1, -1)
     return {
         name: x.astype(scoring.wide(x.dtype))
         for name, x in fields.items()
         if x is not None and jnp.issubdtype(x.dtype, jnp.floating)
     }
+
+
+def _with_biases(visibility: Visibility, biases: dict[str, Any]) -> Visibility:
+    """The inverse of `_biases`."""
+    fields = {name: x for name, x in biases.items() if not name.isdigit()}
+    if mod := visibility.score_mod:
+        arrays = [
+            biases.get(str(index), x).reshape(x.shape).astype(x.dtype)
+            for index, x in enumerate(mod.arrays)
+        ]
+        fields["score_mod"] = dataclasses.replace(mod, arrays=arrays)
+    return dataclasses.replace(visibility, **fields)

@@ -21,8 +21,12 @@ def attend(
     dropout: Dropout | None = None,
     precision: Any = None,
     staged: bool = True,
+    with_lse: bool = False,
 ) -> Float[Array, "batch heads queries value_dim"]:
-    """weights · v, in at least float32. Without `staged` it is slower, and quicker to trace."""
+    """weights · v, in at least float32. Without `staged` it is slower, and quicker to trace.
+
+    `with_lse` adds each row's log-sum-exp as a last column.
+    """
     queries, keys = operands.queries.q.shape[2], operands.k.shape[2]
 
     def strip(per_query: tuple[Any, Array], visibility: Visibility, per_key: Any) -> Array:
@@ -30,7 +34,11 @@ def attend(
         p = scoring.weights(these, visibility, k, normalizer, precision)
         if dropout is not None:
             p = dropout(p, None if strips.fits_whole(queries, keys) else rows[0, 0, 0, 0])
-        return scoring.grouped_product(p.astype(v.dtype), v, precision)
+        output = scoring.grouped_product(p.astype(v.dtype), v, precision)
+        if not with_lse:
+            return output
+        lse = scoring.log_sum_exp(these, visibility, k, normalizer, precision)
+        return jnp.concat([output, lse], axis=-1)
 
     rows = jnp.arange(queries).reshape(1, 1, queries, 1)
     return strips.map_strips(

@@ -91,7 +91,9 @@ class SetReader(nn.Module):
         query = self.param("query", nn.initializers.normal(1.0), (a.width,))
         queries = jnp.broadcast_to(query, (len(tokens), 1, a.width))
         attention = Attention(a, name="attention")
-        source = attention.keys_and_values(items, Positions(jnp.zeros_like(tokens), {}))
+        source = attention.keys_and_values(
+            items, Positions(jnp.zeros_like(tokens), {}, jnp.zeros_like(tokens), None)
+        )
         read = attention(queries, None, source, mask=tokens[:, None, None] >= 0)
         read += FeedForward(a, name="answer")(read)
         return Linear(self.classes, jnp.float32, name="readout")(read)
