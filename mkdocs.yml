@@ -33,6 +33,7 @@ nav:
       - models.md
       - pretrained.md
       - translation.md
+      - recommenders.md
       - formal.md
       - length.md
       - devices.md

@@ -18,6 +18,7 @@ _BUILT_IN_AFTER_40595B7 = {
 _BUILT_IN_AFTER_25CF856 = {
     "attention.normalizer": {"stick_breaking"},
     "model": {"hard_alibi", "scale_invariant", "forgetting"},
+    "task": {"next_item"},
 }
 """By config key, the names that meant a user's own variant in a run of that commit."""
 

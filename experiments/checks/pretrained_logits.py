@@ -86,7 +86,7 @@ def differences(source: str, length: int) -> list[float]:
     model = softmax_lab.load_model(source)
     ids = model.encode(public_models.sotu("test")[:5000])[: 2 * length].reshape(2, length)
     ours = np.asarray(model.hidden(ids)) @ np.asarray(model.head_params["embedding"]).T
-    if cap := model.head.soft_cap:  # type: ignore[attr-defined]
+    if cap := model.head.soft_cap:
         ours = cap * np.tanh(ours / cap)
     found = []
     with tempfile.TemporaryDirectory() as exported, torch.inference_mode():

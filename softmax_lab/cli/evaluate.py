@@ -36,9 +36,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.pretrained is not None:
         metrics = trained.evaluate_pretrained(args.pretrained, args.overrides, args.stride)
     else:
-        metrics = trained.evaluate(
-            args.workdir, args.overrides, args.checkpoint or "last", args.stride
-        )
+        metrics = trained.evaluate(args.workdir, args.overrides, args.checkpoint, args.stride)
     if args.workdir is not None:
         note_upper_bound(RunFolder.at(args.workdir).read("summary"))
     print(to_json(metrics) if args.json else plain(format_metrics(metrics)))

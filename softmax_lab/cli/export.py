@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> int:
     from softmax_lab.tasks.language_model import LanguageModel, export
     from softmax_lab.training.trained import open_run
 
-    saved = open_run(args.workdir, args.checkpoint or "last")
+    saved = open_run(args.workdir, args.checkpoint)
     export.save_pretrained(LanguageModel.from_run(saved), args.to)
     say(f"Wrote {args.to}. Load it with transformers' AutoModelForCausalLM.from_pretrained.")
     return 0

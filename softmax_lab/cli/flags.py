@@ -34,7 +34,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         choices=("best", "last"),
-        help="the run's newest checkpoint (the default), or its best by validation",
+        help="the run's newest, or its best by validation (a recommender's default)",
     )
 
 
@@ -71,7 +71,7 @@ def trained_model(args: argparse.Namespace) -> "SavedRun":
 
     if args.pretrained is not None:
         return overridden(pretrained.as_run(args.pretrained), args.overrides)
-    return overridden(open_run(args.workdir, args.checkpoint or "last"), args.overrides)
+    return overridden(open_run(args.workdir, args.checkpoint), args.overrides)
 
 
 def add_import(parser: argparse.ArgumentParser) -> None:

@@ -22,6 +22,7 @@ REGISTRIES = {
     "generator": "softmax_lab.tasks.sequences.generators:GENERATORS",
     "model (sequences)": "softmax_lab.tasks.sequences.networks:MODELS",
     "model (translation)": "softmax_lab.models.encoder_decoder:MODELS",
+    "model (next_item)": "softmax_lab.tasks.next_item.settings:MODELS",
     "formal.construct": "softmax_lab.formal.constructions:CONSTRUCTIONS",
     "optimizer": "softmax_lab.training.optimizers:OPTIMIZERS",
     "schedule": "softmax_lab.training.optimizers:SCHEDULES",

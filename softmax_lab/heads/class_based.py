@@ -20,6 +20,7 @@ from softmax_lab.heads.initializers import init_table, log_table
 from softmax_lab.heads.kernels import tiling
 from softmax_lab.heads.kernels.blocks import BANNED, LogitBlock, block_scorer, centered
 from softmax_lab.heads.kernels.routing import take
+from softmax_lab.heads.kernels.sharding import varying_alike
 from softmax_lab.heads.kernels.streaming import WordScorer, chunks_of
 from softmax_lab.heads.prediction import class_search, drawing
 from softmax_lab.heads.prediction.exclusion import Exclusion
@@ -146,7 +147,26 @@ class ClassBased(Head):
         # Frequency binning makes the last class about ln V times as large as the mean.
         guess = min(self.vocab_size, 16 * self.vocab_size // self.num_classes)
         largest = self.largest_class or guess
-        return class_search.top_k(words, self.bounds, largest, self.ids, of_class, k, exclusion)
+
+        def search(state: tuple[Array, Array, Found]) -> tuple[Array, Array, Found]:
+            tries, ceilings, _ = state
+            ceilings = jax.lax.cond(tries == 0, lambda: ceilings, best_of_each_class)
+            own = words, self.bounds, largest, self.ids, of_class, ceilings
+            return tries + 1, ceilings, class_search.top_k(*own, k, exclusion)
+
+        def best_of_each_class() -> Array:
+            """Where a class's probability is too loose a bound, one pass finds the tight one."""
+            logits = block_scorer(centered([words])[0], self.vocab_size)
+            best = of_class - class_normalizers(logits, self.row_classes, of_class.T)[1].T
+            return jnp.where(of_class == -jnp.inf, of_class, best + 1e-4)  # It allows for rounding.
+
+        def goes_on(state: tuple[Array, Array, Any]) -> Array:
+            return (state[0] < 2) & ~state[2].is_proved.all()
+
+        scores = jnp.zeros_like(of_class, shape=(hidden.shape[0], k))
+        nothing = Found(scores, scores.astype(jnp.int32), scores[:, 0] > 0)
+        first, _ = varying_alike(((jnp.int32(0), of_class, nothing), (words, exclusion)))
+        return jax.lax.while_loop(goes_on, search, first)[2]
 
     def _of_class(self, params: Params, hidden: Hidden, targets: Array) -> fused.Softmax:
         """The softmax that gives `p(class(y))`."""

@@ -7,6 +7,7 @@ https://proceedings.mlr.press/r5/morin05a.html; the Huffman tree is that of Miko
 https://arxiv.org/abs/1310.4546.
 """
 
+import math
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -18,8 +19,8 @@ from softmax_lab.chunks import rows_of
 from softmax_lab.heads.base import Head, Hidden, Key, Params, static
 from softmax_lab.heads.initializers import init_table, log_table
 from softmax_lab.heads.kernels import row_products
-from softmax_lab.heads.kernels.blocks import LogitBlock, rows_at
-from softmax_lab.heads.kernels.precision import linear, precise
+from softmax_lab.heads.kernels.blocks import LogitBlock, products, rows_at
+from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.streaming import WordScorer
 from softmax_lab.heads.prediction import tree_search
 from softmax_lab.heads.prediction.exclusion import Exclusion
@@ -180,7 +181,10 @@ class Tree(Head):
         ancestors = climb(self.edges, ends, self.depth).ravel() >> 1
         nodes = jnp.concatenate([between, jnp.maximum(ancestors, 0)])
         rows = self.node_rows[nodes]
-        logits = linear(hidden, rows_at(params["nodes"], rows)).T + params["bias"][rows, None]
+        logits = products(rows_at(params["nodes"], rows), hidden) + params["bias"][rows, None]
+        turns = jax.lax.optimization_barrier(
+            tree_search.turns(logits, axis=1).reshape(2 * len(nodes), -1)
+        )
 
         def step_up(edges: Array) -> tuple[Array, Array]:
             """The log-probability of each edge's turn, and its parent's place in `nodes`."""
@@ -188,18 +192,18 @@ class Tree(Head):
             is_between = (parents >= start) & (parents < start + count - 1)
             among_ancestors = count - 1 + jnp.argmax(parents[:, None] == ancestors, axis=1)
             places = jnp.where(is_between, parents - start, among_ancestors)
-            return turn_log_prob(logits[places], edges[:, None]), places
-
-        def jump(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            """Pointer jumping: doubles the length of path that each node has summed."""
-            sums, above = state
-            return sums + sums[above], above[above]
+            return jnp.where(edges[:, None] < 0, 0, turns[2 * places + (edges & 1)]), places
 
         sums, above = step_up(self.edges[nodes])
         above = jnp.where(self.edges[nodes] < 0, jnp.arange(len(nodes)), above)  # The root stays.
-        node_log_probs, _ = jax.lax.fori_loop(0, self.depth.bit_length(), jump, (sums, above))
+        # Pointer jumping: each round makes the path that a node has summed three times as long.
+        for _ in range(math.ceil(math.log(self.depth, 3))):
+            second = above[above]
+            sums, above = jax.lax.optimization_barrier(
+                (sums + sums[above] + sums[second], above[second])
+            )
         last_turns, parents = step_up(rows_of(self.edges, leaves[0], count))
-        return last_turns + node_log_probs[parents]
+        return last_turns + sums[parents]
 
 
 def climb(edges: Int[Array, " nodes"], nodes: Array, depth: int) -> Int[Array, "... depth"]:

@@ -16,7 +16,7 @@ SOLVED = 0.99
 Range = tuple[float, float]
 UNBOUNDED: Range = (-math.inf, math.inf)
 _RANGES: dict[str, Range] = {
-    "accuracy|share|max_weight|cls_to_first": (0, 1),
+    "accuracy|ndcg|hit_rate|share|max_weight|cls_to_first": (0, 1),
     "bleu": (0, 100),
     "perplexity": (1, math.inf),
     "bits|entropy|loss|norm|range|second|seconds|variance": (0, math.inf),

@@ -107,6 +107,10 @@ def _final_curves(groups: Sequence[Group]) -> dict[str, list[Plot]]:
 def _quality(metrics: Iterable[str], splits: tuple[str, ...]) -> str:
     """The metric that best stands for quality, from the first of these splits that has one."""
     metrics = list(metrics)
-    usual = [split + name for split in splits for name in ("perplexity", "accuracy", "bleu")]
+    usual = [
+        split + name
+        for split in splits
+        for name in ("perplexity", "accuracy", "bleu", "ndcg_at_10")
+    ]
     others = [metric for split in splits for metric in metrics if metric.startswith(split)]
     return next((metric for metric in usual + others if metric in metrics), "")

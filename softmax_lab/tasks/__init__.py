@@ -64,6 +64,12 @@ TASKS: Registry[Task] = Registry(
             "softmax_lab.tasks.sequences.task:build",
             "softmax_lab.tasks.sequences.networks:MODELS",
         ),
+        "next_item": TaskType(
+            "softmax_lab.tasks.next_item.settings:NextItemSettings",
+            "softmax_lab.tasks.next_item.task:build",
+            "softmax_lab.tasks.next_item.settings:MODELS",
+            "softmax_lab.tasks.next_item.recommender:Recommender.from_run",
+        ),
     },
 )
 
@@ -139,10 +145,15 @@ def build(settings: Settings, history: History) -> Task:
     return _kind(settings.task)(settings, history)
 
 
+def load(saved: SavedRun) -> Any:
+    """A run's trained model, or None if its task has no such thing."""
+    function = _resolve(_kind(saved.settings.task).load)
+    return function and function(saved)
+
+
 def ability(saved: SavedRun, method: str, *, refusal: str) -> Callable[..., Any]:
     """A method of a run's trained model. `refusal` says what a task without it cannot do."""
-    load = _resolve(_kind(saved.settings.task).load)
-    found: Any = load and getattr(load(saved), method, None)
+    found: Any = getattr(load(saved), method, None)
     require(found, f"That run's task is {saved.settings.task}, which {refusal}.")
     return found
 

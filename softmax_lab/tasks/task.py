@@ -49,6 +49,9 @@ class Task:
         tokens_per_step: Tokens that one step reads, over all replicas.
         best_by: A scalar of every evaluation, such as `valid/perplexity`. The weights at its lowest
             value are kept as the best checkpoint. With replicas, their mean decides.
+        maximize: Whether the best value of `best_by` is its highest.
+        tests_best: Whether the final evaluation is of the best weights, and not of the last.
+            Those are then also the ones that the run is loaded with by default.
         read: For data that stays on the host: `draws -> batch`, in NumPy, row by row. `batch` then
             gets no constants and only draws what to read, such as an index for each row.
         loss_weight: `batch -> number`, where the loss is a mean over a varying number of tokens:
@@ -77,6 +80,8 @@ class Task:
     evaluate: Callable[[Params, bool], Evaluation]
     tokens_per_step: int
     best_by: str | None = None
+    maximize: bool = False
+    tests_best: bool = False
     read: Callable[[Any], Any] | None = None
     loss_weight: Callable[[Any], Array] | None = None
     initial_params: Params | Callable[[], Params] | None = None

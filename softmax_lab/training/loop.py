@@ -43,7 +43,8 @@ class Loop:
         self._settings, self._task = plan.trainer.settings, plan.trainer.task
         self._step, self._seconds = plan.start, recorder.summary["seconds"]
         self._logged = (self._step, self._seconds)
-        self._lowest = math.inf
+        # A checkpoint's score is lower where it is better.
+        self._lowest, self._sign = math.inf, -1 if self._task.maximize else 1
         if (best := best_checkpoint(plan.folder.path)) and best.score is not None:
             self._note_best(best.step, best.score)
         self._clock = time.perf_counter()
@@ -110,14 +111,20 @@ class Loop:
             self._bar.update(self._bar_id, status=status)
 
     def _evaluate(self, *, final: bool) -> Evaluation:
-        params = self._state.params
+        params, of_best = self._state.params, final and self._task.tests_best
+        if of_best:
+            self._evaluate(final=False)
+            if best := best_checkpoint(self._plan.folder.path):
+                params = best.restore({"params": self._plan.shapes.params})["params"]
         if self._task.replicas and jax.process_count() > 1:  # Each host reads every result.
             params = jax.device_put(params, self._plan.placement.sharding())
         found = self._task.evaluate(params, final)
         diverged = _diverged(self._state.tally) | (final and lacks_a_score(found.scalars))
         self._recorder.log_evaluation(self._step, self._seconds, found, diverged)
-        if self._task.best_by:
-            self._keep_if_best(split_replicas(found.scalars, diverged)[0][self._task.best_by])
+        if self._task.best_by and not of_best:
+            self._keep_if_best(
+                self._sign * split_replicas(found.scalars, diverged)[0][self._task.best_by]
+            )
         return found
 
     def _keep_if_best(self, score: float) -> None:
@@ -128,7 +135,7 @@ class Loop:
 
     def _note_best(self, step: int, score: float) -> None:
         self._lowest = score
-        self._recorder.update(best={"step": step, self._task.best_by: score})
+        self._recorder.update(best={"step": step, self._task.best_by: self._sign * score})
 
     def _save(self) -> None:
         self._state = self._state._replace(tally=self._check(self._state, np.int32(self._step)))

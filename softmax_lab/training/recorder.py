@@ -55,6 +55,7 @@ class Recorder:
             "horizon": plan.trainer.horizon,
             "metrics": {},
             **task.facts,
+            **({"tests_best": True} if task.tests_best else {}),
             "config": config,
             "earlier_defaults": (plan.earlier or {}).get("earlier_defaults", {}),
             "paths": noted | paths.notes(flatten(config), opened, plan.folder.path),

@@ -28,24 +28,27 @@ from softmax_lab.training.memory import explaining_memory
 from softmax_lab.training.run_folder import RunFolder, to_plain
 
 
-def open_run(workdir: str | os.PathLike[str], which: str = "last") -> SavedRun:
+def open_run(workdir: str | os.PathLike[str], which: str | None = None) -> SavedRun:
     """The run in a folder, at its newest intact checkpoint (`last`) or at its `best`."""
     folder = RunFolder.at(workdir)
     return load_run(folder, *require_checkpoint(folder, which))
 
 
-def require_checkpoint(folder: RunFolder, which: str = "last") -> tuple[dict[str, Any], Checkpoint]:
+def require_checkpoint(
+    folder: RunFolder, which: str | None = None
+) -> tuple[dict[str, Any], Checkpoint]:
     """The summary and the `last` or the `best` checkpoint of a run that must have both."""
-    require(which in ("best", "last"), f"checkpoint must be best or last, not {which!r}.")
+    require(which in ("best", "last", None), f"checkpoint must be best or last, not {which!r}.")
     summary = folder.summary()
     if summary is None:
         raise InputError(f"There is no run in {folder.path}. Name a folder that `train` wrote.")
+    wants_best = which == "best" or (which is None and summary.get("tests_best"))
+    if wants_best and (best := best_checkpoint(folder.path)):
+        return summary, best
     if which == "best":
-        if best := best_checkpoint(folder.path):
-            return summary, best
         raise InputError(
-            f"The run in {folder.path} has no best checkpoint. Language and translation models "
-            "keep one from their first validation on. Use the last checkpoint."
+            f"The run in {folder.path} has no best checkpoint. Language models, translations and "
+            "recommenders keep one from their first validation on. Use the last checkpoint."
         )
     checkpoint = newest_checkpoint(folder.path)
     if checkpoint is None and summary["step"] and summary["status"] != "diverged":
@@ -76,9 +79,9 @@ def load_model(
     source: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
     *,
-    checkpoint: str = "last",
-) -> LoadedModel:
-    """A language model with its tokeniser, to score and generate text. No code of its own is run.
+    checkpoint: str | None = None,
+) -> Any:
+    """A trained language model or recommender, ready to use. No code of its own is run.
 
     Args:
         source: A run folder, a Hugging Face folder of safetensors, or a model's name on that hub.
@@ -86,7 +89,8 @@ def load_model(
         overrides: Settings to use in place of the model's own, by dotted key, such as
             `{"attention.scaling": "log_n"}`. These can change: `context`, `dtype`, `remat`,
             `microbatches`, `attention.*` and the options under `model` that have no weights.
-        checkpoint: For a run folder, `last`, or `best` for its lowest validation perplexity.
+        checkpoint: For a run folder, `last`, or `best` for its best validation score. By default a
+            recommender takes its best, and any other model its last.
 
     Raises:
         ValueError: If there is no such model, or it needs something that is not implemented.
@@ -98,9 +102,13 @@ def load_model(
     folder = RunFolder.at(source).path
     if os.path.exists(folder / "summary.json"):  # noqa: PTH110 (never raises)
         saved = open_run(source, checkpoint)
+        if saved.settings.task == "next_item":
+            return tasks.load(overridden(saved, overrides))
         restoring.settings(saved)  # It refuses a run of another task.
     else:
-        require(checkpoint == "last", f"{source} is no run, so it has no checkpoint to choose.")
+        require(
+            checkpoint in ("last", None), f"{source} is no run, so it has no checkpoint to choose."
+        )
         saved = pretrained.as_run(source)
     return LoadedModel(LanguageModel.from_run(overridden(saved, overrides)))
 
@@ -127,7 +135,7 @@ def overridden(saved: SavedRun, overrides: Mapping[str, Any] | None) -> SavedRun
 def evaluate(
     workdir: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
-    checkpoint: str = "last",
+    checkpoint: str | None = None,
     stride: int | None = None,
 ) -> dict[str, Any]:
     """The final evaluation's metrics, from a run's `last` or `best` checkpoint.

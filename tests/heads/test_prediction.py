@@ -12,6 +12,7 @@ from scipy import special, stats
 
 from softmax_lab import heads
 from softmax_lab.heads.prediction import class_search, methods, tree_search
+from softmax_lab.heads.prediction.exclusion import Exclusion
 from tests.heads import cases
 from tests.heads.cases import KEY, SIZE, TOKENS, assert_close, case_of
 from tests.heads.small_tiles import small_tiles  # noqa: F401
@@ -98,10 +99,20 @@ def test_a_nan_spoils_only_its_own_row(name):
 
 @pytest.mark.parametrize("name", PRUNED)
 def test_a_search_that_gives_up_scores_every_word(name, monkeypatch):
-    monkeypatch.setattr(tree_search, "FEWEST_STEPS", 1)
+    monkeypatch.setattr(tree_search, "STEPS_TOGETHER", 1)
     monkeypatch.setattr(class_search, "FEWEST_ROUNDS", 0)
     head, oracle, params, hidden, *_ = case_of(name)
     assert_best(head.top_k(params, hidden[:2], 5), oracle.log_softmax(params, hidden[:2]))
+
+
+def test_hard_tokens_are_searched_alone_each_with_its_own_exclusions(monkeypatch):
+    for name, value in {"STEPS_TOGETHER": 1, "WIDTH_ALONE": 4, "MOST_VISITED": 1000}.items():
+        monkeypatch.setattr(tree_search, name, value)
+    head, oracle, params, hidden, *_ = case_of("tree")
+    order = np.argsort(-oracle.log_softmax(params, hidden[:3]), axis=1)
+    exclusion = Exclusion.for_each(jnp.asarray(order[:, :1]), SIZE)
+    found = jax.jit(lambda: head._search(params, jnp.asarray(hidden[:3]), 5, exclusion))()
+    assert found.is_proved.all() and np.array_equal(found.ids, order[:, 1:6])
 
 
 def test_a_class_that_is_larger_than_the_search_expects_is_still_searched():

@@ -135,7 +135,7 @@ class _Search(NamedTuple):
     """What each token has still to visit, with −∞ for the rest, and its best rows so far."""
 
     rounds: Any
-    class_log_probs: Float[Array, "tokens classes"]
+    ceilings: Float[Array, "tokens classes"]
     best: Any
     met_nan: Array
 
@@ -150,6 +150,7 @@ def top_k(
     largest_class: int,
     ids: Int[Array, " words"],
     class_log_probs: Float[Array, "tokens classes"],
+    ceilings: Float[Array, "tokens classes"],
     k: int,
     exclusion: Exclusion,
 ) -> selection.Found:
@@ -158,6 +159,7 @@ def top_k(
     The first rounds take few classes, since the words that they find rule out most of the others.
     The search gives up where so many remain that it is faster to score every word for all tokens.
     It also does if it needs a class that has no room, so `largest_class` may be a guess.
+    No word is likelier than its class's entry of `ceilings`, by which the classes are ranked.
     """
     words, (tokens, classes) = _centered(words, bounds), class_log_probs.shape
     sizes, most = jnp.diff(bounds), min(ROUND_CLASSES, classes)
@@ -166,42 +168,42 @@ def top_k(
     token = jnp.arange(tokens)[:, None]
 
     def visit(old: _Search, at_once: int) -> _Search:
-        log_probs, chosen = lax.top_k(old.class_log_probs, most)
+        log_probs, chosen = lax.top_k(old.ceilings, most)
         is_early = jnp.arange(most) < (k + 1) // 2 * 2.0**old.rounds
         fits = jnp.cumsum(_pieces_in(sizes[chosen]), axis=1) <= room
         # In the classes' own order, the first of the words that tie is met first.
         chosen = jnp.sort(jnp.where(old.needs(log_probs) & is_early & fits, chosen, classes))
-        log_probs = old.class_log_probs.at[token, chosen].get(mode="fill", fill_value=-jnp.inf)
+        log_probs = class_log_probs.at[token, chosen].get(mode="fill", fill_value=-jnp.inf)
         starts, within = _within_classes(words, bounds, chosen, log_probs, room, at_once)
         is_nan = jnp.isnan(within)
         found = _best_rows(starts, jnp.where(is_nan, -jnp.inf, within), ids, k, exclusion)
         return _Search(
             old.rounds + 1,
-            old.class_log_probs.at[token, chosen].set(-jnp.inf, mode="drop"),
+            old.ceilings.at[token, chosen].set(-jnp.inf, mode="drop"),
             selection.merged(old.best, found),
             old.met_nan | is_nan.any(axis=(1, 2)),
         )
 
     def goes_on(state: _Search) -> Array:
-        needed = jnp.where(state.needs(state.class_log_probs), sizes, 0)
+        needed = jnp.where(state.needs(state.ceilings), sizes, 0)
         is_cheap = needed.sum(dtype=jnp.float32) <= words.rows * max(1, MOST_VISITED * tokens)
-        has_room = (_pieces_in(sizes[state.class_log_probs.argmax(axis=1)]) <= room).all()
+        has_room = (_pieces_in(sizes[state.ceilings.argmax(axis=1)]) <= room).all()
         is_early = state.rounds < FEWEST_ROUNDS
         return needed.any() & has_room & (is_cheap | is_early)
 
     def search(limits: tiling.Limits) -> selection.Found:
-        is_nan = jnp.isnan(class_log_probs)
+        is_nan = jnp.isnan(ceilings)
         nothing = jnp.full((tokens, k), -jnp.inf, class_log_probs.dtype)
         first = _Search(
             jnp.int32(0),
-            jnp.where(is_nan, -jnp.inf, class_log_probs),
+            jnp.where(is_nan, -jnp.inf, ceilings),
             (nothing, jnp.zeros((tokens, k), jnp.int32)),
             is_nan.any(axis=1),
         )
         first, _ = varying_alike((first, (words, exclusion)))
         at_once = _at_once(limits, words, classes)
         last = lax.while_loop(goes_on, lambda state: visit(state, at_once), first)
-        is_proved = ~last.needs(last.class_log_probs).any(axis=1)
+        is_proved = ~last.needs(last.ceilings).any(axis=1)
         return selection.finished(last.best, ids, last.met_nan, is_proved)
 
     return tiling.by_platform(search)

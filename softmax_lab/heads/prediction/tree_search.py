@@ -7,6 +7,7 @@ that is less likely than the worst of them, and it is done when no node is left.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -19,10 +20,12 @@ from softmax_lab.heads.prediction.exclusion import Exclusion
 
 SHARED_LEVELS = 9
 """So many levels below the root are scored for all tokens by one matrix product."""
-MOST_VISITED = 1 / 8
-"""Past this share of the nodes, a search has taken about as long as scoring every word."""
-FEWEST_STEPS = 64
-"""In a small tree a search may take this many steps all the same."""
+STEPS_TOGETHER = 64
+"""The tokens of a batch search side by side for so many steps, which is enough for most."""
+WIDTH_ALONE = 512
+"""A token that needs more is then searched alone, so many nodes at a time."""
+MOST_VISITED = 1 / 4
+"""Such tokens share this part of the nodes. Past it, to score every word takes about as long."""
 
 Child = Callable[[Array, Array], Array]
 """`(inner nodes, is_right) -> their children on that side`."""
@@ -116,7 +119,32 @@ class _Search(NamedTuple):
 
 
 def top_k(shape: Shape, nodes: LogitBlock, k: int, exclusion: Exclusion) -> selection.Found:
-    """The k likeliest leaves, by a beam search that comes back to what it has set aside.
+    """The k likeliest leaves. One hard token does not make the others take its many steps."""
+    width = 8 if k < 4 else 16 if k <= 16 else 64
+    budget = int(MOST_VISITED * shape.first_leaf / WIDTH_ALONE)
+    found, _ = _search(shape, nodes, k, exclusion, width, STEPS_TOGETHER)
+    if budget < shape.depth:
+        return found
+
+    def search_alone(state: tuple[Any, Array]) -> tuple[Any, Array]:
+        found, steps_left = state
+        token = jnp.argmin(found.is_proved)[None]
+        own = exclusion._replace(lists=None if exclusion.lists is None else exclusion.lists[token])
+        alone = nodes._replace(features=nodes.features[token])
+        result, steps = _search(shape, alone, k, own, WIDTH_ALONE, steps_left)
+        return jax.tree.map(lambda x, y: x.at[token].set(y), found, result), steps_left - steps
+
+    def goes_on(state: tuple[Any, Array]) -> Array:
+        unproved = jnp.sum(~state[0].is_proved)
+        return (unproved > 0) & (unproved * shape.depth < state[1])
+
+    return lax.while_loop(goes_on, search_alone, varying_alike((found, jnp.int32(budget))))[0]
+
+
+def _search(
+    shape: Shape, nodes: LogitBlock, k: int, exclusion: Exclusion, width: int, most_steps: Any
+) -> tuple[selection.Found, Array]:
+    """The best leaves and the steps taken, by a beam search that returns to what it set aside.
 
     A step takes the top row off each token's stack. It keeps the row's leaves if they are among the
     best, and pushes the inner nodes' children as two rows, with the likelier half on top. The first
@@ -125,11 +153,10 @@ def top_k(shape: Shape, nodes: LogitBlock, k: int, exclusion: Exclusion) -> sele
     """
     tokens = nodes.features.shape[0]
     levels = min(SHARED_LEVELS, shape.depth)
-    width = min(2**levels, 8 if k < 4 else 16 if k <= 16 else 64)
-    most_steps = max(FEWEST_STEPS, int(MOST_VISITED * shape.first_leaf / width))
+    width = min(2**levels, width)
     token = jnp.arange(tokens)[:, None]
 
-    def search(child: Child) -> selection.Found:
+    def search(child: Child) -> Any:
         def step(old: _Search) -> _Search:
             live = old.live_rows()
             top = jnp.max(jnp.where(live, jnp.arange(live.shape[1]), 0), axis=1, keepdims=True)
@@ -140,9 +167,9 @@ def top_k(shape: Shape, nodes: LogitBlock, k: int, exclusion: Exclusion) -> sele
             best = selection.merged(old.best, (jnp.where(is_wanted, log_probs, -jnp.inf), leaves))
 
             parents = jnp.where(is_leaf, 0, popped)
-            turns = _turns(block_scores(nodes, shape.node_rows[parents]))
+            both = turns(block_scores(nodes, shape.node_rows[parents]))
             is_open = (~is_leaf & (log_probs > -jnp.inf))[..., None]
-            below = jnp.where(is_open, log_probs[..., None] + turns, -jnp.inf).reshape(tokens, -1)
+            below = jnp.where(is_open, log_probs[..., None] + both, -jnp.inf).reshape(tokens, -1)
             below, met_nan = _without_nan(below)
             below, order = selection.falling(below)
             children = child(jnp.take_along_axis(parents, order // 2, axis=1), order % 2)
@@ -164,7 +191,8 @@ def top_k(shape: Shape, nodes: LogitBlock, k: int, exclusion: Exclusion) -> sele
         last = lax.while_loop(
             lambda state: state.live_rows().any() & (state.steps < most_steps), step, first
         )
-        return selection.finished(last.best, shape.ids, last.met_nan, ~last.live_rows().any(axis=1))
+        is_proved = ~last.live_rows().any(axis=1)
+        return selection.finished(last.best, shape.ids, last.met_nan, is_proved), last.steps
 
     return shape.with_children(tokens * 2 * width * shape.depth, search)
 
@@ -190,10 +218,10 @@ def _shared_levels(
     is_leaf = upper >= shape.first_leaf
     rows = shape.node_rows[jnp.where(is_leaf, 0, upper)]
     logits = shared_scores(nodes, rows)
-    turns = _turns(jnp.where(is_leaf[:, None], -jnp.inf, logits), axis=1)
+    both = turns(jnp.where(is_leaf[:, None], -jnp.inf, logits), axis=1)
     log_probs = jnp.zeros_like(logits[:1])
     for level in range(levels):
-        below = log_probs[:, None] + turns[2**level : 2 ** (level + 1)]
+        below = log_probs[:, None] + both[2**level : 2 ** (level + 1)]
         log_probs = below.reshape(2 ** (level + 1), -1)
     return log_probs.T, frontier
 
@@ -204,7 +232,9 @@ def _first_state(
     """The frontier in rows, then a row of its likeliest nodes, then room for a row a level."""
     tokens = log_probs.shape[0]
     log_probs, met_nan = _without_nan(log_probs)
-    likeliest, places = lax.top_k(log_probs, width)
+    likeliest, places = (
+        selection.falling(log_probs) if width == log_probs.shape[1] else lax.top_k(log_probs, width)
+    )
     rest = log_probs.at[jnp.arange(tokens)[:, None], places].set(-jnp.inf)
 
     def stack(parts: list[Array], fill: Any) -> Array:
@@ -217,7 +247,7 @@ def _first_state(
     return _Search(jnp.int32(0), log_probs, nodes, log_probs.max(axis=2), best, met_nan)
 
 
-def _turns(logits: Array, axis: int = -1) -> Array:
+def turns(logits: Array, axis: int = -1) -> Array:
     """`log σ(−z)` and `log σ(z)`, along a new axis. They share `log(1 + exp(−|z|))`."""
     shared = jnp.log1p(jnp.exp(-jnp.abs(logits)))
     return jnp.stack([jnp.minimum(-logits, 0) - shared, jnp.minimum(logits, 0) - shared], axis)
