@@ -38,6 +38,7 @@ nav:
       - length.md
       - devices.md
       - extending.md
+      - limits.md
   - Findings:
       - results.md
       - performance.md

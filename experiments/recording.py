@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 import softmax_lab
 from experiments.sizes import TOY, size
 from softmax_lab.cli.process import keep_freed_memory
-from softmax_lab.studies.groups import Run, read_runs
+from softmax_lab.studies.groups import Run, find_runs
 from softmax_lab.studies.report import write_report
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -70,7 +70,7 @@ def sweep(name: str, script: str, *flags: str) -> None:
 def report(name: str) -> list[Run]:
     """Writes a sweep's report, and returns its runs."""
     print(write_report(RUNS / name), end="\n\n")
-    return read_runs(RUNS / name)[0]
+    return find_runs(RUNS / name)[0]
 
 
 def config(run: Run) -> dict[str, Any]:

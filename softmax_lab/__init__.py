@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from softmax_lab.head_file import load_head, save_head
     from softmax_lab.models.body import Body
     from softmax_lab.studies.random_search import random_search
+    from softmax_lab.studies.records import read_runs
     from softmax_lab.tasks import register_model, register_task
     from softmax_lab.tasks.config import default_config, load_config
     from softmax_lab.tasks.sequences.example import Example
@@ -33,6 +34,7 @@ __all__ = [
     "load_head",
     "load_model",
     "random_search",
+    "read_runs",
     "register_generator",
     "register_model",
     "register_task",
@@ -52,6 +54,7 @@ _HOMES = {
     "load_head": "head_file",
     "load_model": "training.trained",
     "random_search": "studies.random_search",
+    "read_runs": "studies.records",
     "register_generator": "tasks.sequences.generators",
     "register_model": "tasks",
     "register_task": "tasks",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from softmax_lab.errors import require
+from softmax_lab.errors import InputError, require
 
 _INT32 = np.iinfo(np.int32)
 
@@ -43,3 +43,21 @@ def check_ids(ids: Any, name: str) -> Array:
 def clipped_ids(ids: Any, size: int) -> Array:
     """The ids as int32, with −1 for any negative one and `size` for any past the vocabulary."""
     return jnp.clip(check_ids(ids, "ids"), -1, size)
+
+
+def checked_rows(ids: Any, size: int) -> Any:
+    """A user's `[batch, length]` ids as int32. Other shapes, and ids past `size`, are refused."""
+    try:
+        ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    except ValueError:
+        raise InputError("The rows of ids differ in length. Pad them with -1.") from None
+    require(
+        ids.ndim == 2 and ids.size and ids.dtype.kind in "iu",
+        f"ids must be whole numbers, [batch, length], and at least one; they are "
+        f"{ids.dtype}{list(ids.shape)}. For one text, give model.encode(text)[None].",
+    )
+    if not isinstance(ids, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():  # The caller's `jit` may hold them as a constant.
+            largest = int(ids.max())
+        require(largest < size, f"Ids run up to {size - 1:,}, but one is {largest:,}.")
+    return ids.astype(np.int32)

@@ -29,7 +29,7 @@ class Head(nn.Module):
         vocab_size: V.
         counts: Each id's frequency. Without them, all ids count as equally frequent.
         words: The spellings, for the character heads.
-        vectors: Word vectors, for clustered classes and trees.
+        vectors: Embeddings, for clustered classes and trees.
     """
 
     spec: str = "full"
@@ -55,7 +55,7 @@ class Head(nn.Module):
         return self._call("log_prob", hidden, targets)
 
     def log_softmax(self, hidden: Array) -> Array:
-        """The log-probability of every word."""
+        """The log-probability of every token."""
         return self._call("log_softmax", hidden)
 
     def score(self, hidden: Array, ids: Array) -> Array:
@@ -63,7 +63,7 @@ class Head(nn.Module):
         return self._call("score", hidden, ids)
 
     def top_k(self, hidden: Array, k: int, exclude: Any = None) -> tuple[Array, Array]:
-        """`(log_probs, ids)` of the likeliest words."""
+        """`(log_probs, ids)` of the likeliest tokens."""
         return self._call("top_k", hidden, k, exclude)
 
     def sample(
@@ -75,18 +75,18 @@ class Head(nn.Module):
         top_k: int | None = None,
         top_p: Any = None,
     ) -> Array:
-        """One id for each hidden vector."""
+        """One id for each hidden state."""
         # A user's head may override `sample` without these options.
         given = {"top_k": top_k, "top_p": top_p}
         options = {name: value for name, value in given.items() if value is not None}
         return self._call("sample", hidden, key, temperature, **options)
 
     def target_rank(self, hidden: Array, targets: Array, *, exclude: Any = None) -> Array:
-        """How many words are likelier than each target."""
+        """How many tokens are likelier than each target."""
         return self._call("target_rank", hidden, targets, exclude=exclude)
 
     def unwrap(self, dim: int) -> tuple[heads.Head, Any]:
-        """The functional head and its parameters, for hidden vectors of this width."""
+        """The functional head and its parameters, for hidden states of this width."""
         if self.is_initializing() and not self.has_variable("tables", "layout"):
             self._create(dim)
         require(

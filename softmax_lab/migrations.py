@@ -17,6 +17,7 @@ _BUILT_IN_AFTER_40595B7 = {
 }
 _BUILT_IN_AFTER_25CF856 = {
     "attention.normalizer": {"stick_breaking"},
+    "generator": {"reverse", "flip_flop"},
     "model": {"hard_alibi", "scale_invariant", "forgetting"},
     "task": {"next_item"},
 }

@@ -10,7 +10,7 @@ import softmax_lab
 from experiments import recording
 from experiments.sizes import size
 from softmax_lab.studies import longest
-from softmax_lab.studies.groups import read_runs
+from softmax_lab.studies.groups import find_runs
 from softmax_lab.studies.longest_report import write_longest
 from softmax_lab.studies.points import read_points
 
@@ -28,13 +28,10 @@ def train() -> None:
 
 
 def publish() -> None:
-    cells = longest.cells(read_runs(FOLDER)[0])
+    cells = longest.cells(find_runs(FOLDER)[0])
     recording.save_results(
         "length_study",
-        {
-            f"{cell.task}: {cell.variant}": {"learning_rate": cell.learning_rate, **cell.accuracies}
-            for cell in cells
-        },
+        {f"{cell.task}: {cell.variant}": cell.accuracies for cell in cells},
     )
     header, *rows = longest.table(cells)
     recording.publish_table("length_study", header, rows)

@@ -1,9 +1,10 @@
-"""Does ln n help translation? Multi30k with all lengths, and from short sentences to long ones.
+"""Does ln n help translation from short sentences to long ones? Multi30k, trained to convergence.
 
 python -m experiments.attention.translation_log_n   # further flags go to the sweep
 """
 
 import itertools
+import math
 import sys
 from typing import Any, cast
 
@@ -21,26 +22,25 @@ from softmax_lab.tasks.translation.settings import TranslationSettings
 from softmax_lab.training.trained import open_run
 
 MEDIAN_LENGTH, SEEDS, RESAMPLES = 12, range(size(3, toy=1)), 10_000
-SCALINGS = ("sqrt_d", "log_n")
-CONTROL = f"entropy_invariant(base={MEDIAN_LENGTH + 1})"
-"""ln n, scaled to equal `sqrt_d` at the median length. It tells growth with n from mere size."""
-SHORT = {"data.max_train_length": MEDIAN_LENGTH, "data.min_test_length": MEDIAN_LENGTH + 1}
+STEPS = size(1500, toy=30)
+QUERY_INIT = {"sqrt_d": 1.0, "log_n": round(1 / math.log(MEDIAN_LENGTH + 1), 2)}
+"""By scaling. With these, both start with scores of one size at the median length."""
 TOY_CORPUS = recording.RUNS / "toy_pairs"
 
 
 def get_config() -> ConfigDict:
-    toy = {"data.source": TOY_CORPUS, "model.width": 16, "model.layers": 1, "steps": 30}
-    config = softmax_lab.load_config("translation", size({}, toy=toy))
-    config.eval_every = config.checkpoint_every = config.steps
-    return config
+    short = {"data.max_train_length": MEDIAN_LENGTH, "data.min_test_length": MEDIAN_LENGTH + 1}
+    overrides = short | {"model.dropout": 0.1, "steps": STEPS, "eval_every": STEPS // 10}
+    toy = {"data.source": TOY_CORPUS, "model.width": 16, "model.layers": 1}
+    return softmax_lab.load_config("translation", overrides | size({}, toy=toy))
 
 
 def get_sweep() -> list[dict[str, Any]]:
-    grids: list[dict[str, Any]] = [
-        {"attention.scaling": SCALINGS, "seed": SEEDS},
-        {"attention.scaling": CONTROL},
+    return [
+        {"attention.scaling": scaling, "model.query_init": gain, "seed": seed}
+        for seed in SEEDS
+        for scaling, gain in QUERY_INIT.items()
     ]
-    return [*grids, *(grid | SHORT | {"steps": size(300, toy=30)} for grid in grids)]
 
 
 def write_toy_corpus() -> None:
@@ -73,49 +73,45 @@ def bleu(sums: np.ndarray) -> np.ndarray:
 def compare(runs: list[Run]) -> dict[str, Any]:
     """The paired bootstrap (Koehn, 2004) of the gain in mean BLEU, over test sentences."""
     by_setting = {(run.columns["attention.scaling"], run.seed): run for run in runs}
-    ordered = [[by_setting[scaling, seed] for seed in SEEDS] for scaling in SCALINGS]
+    ordered = [[by_setting[scaling, seed] for seed in SEEDS] for scaling in QUERY_INIT]
     counts = np.array([[sentence_counts(run) for run in seeds] for seeds in ordered])
     scores = [[run.summary["metrics"]["test/bleu"] for run in seeds] for seeds in ordered]
     np.testing.assert_allclose(bleu(counts.sum(2)), scores, atol=0.05)
     n = counts.shape[2]
     draws = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), RESAMPLES)
     before, after = bleu(draws @ counts).mean(1)
-    return dict(zip(SCALINGS, scores, strict=True)) | {
-        "train_pairs": runs[0].summary["train_pairs"],
-        "control": by_setting["entropy_invariant", 0].summary["metrics"]["test/bleu"],
-        "test_pairs": n,
-        "steps": runs[0].summary["step"],
-        "length_ratio": counts[..., 0].sum((1, 2)) / counts[..., 1].sum((1, 2)),
+    results: dict[str, Any] = {"train_pairs": runs[0].summary["train_pairs"], "test_pairs": n}
+    for scaling, seeds, bleus in zip(QUERY_INIT, ordered, scores, strict=True):
+        curves = [recording.history(f"translation/{r.name}", "valid/perplexity") for r in seeds]
+        results[scaling] = {
+            "bleu": bleus,
+            "perplexity": [run.summary["metrics"]["test/perplexity"] for run in seeds],
+            "valid_perplexity_by_step": curves,
+        }
+    return results | {
         "gain": np.mean(scores[1]) - np.mean(scores[0]),
         "interval": np.quantile(after - before, [0.025, 0.975]),
     }
-
-
-def publish(results: dict[str, Any]) -> None:
-    header = ["Condition", *(f"`{s}`" for s in SCALINGS), "Gain", "Interval from", "To", "Control"]
-    rows = [
-        [
-            label,
-            *(f"{np.mean(found[scaling]):.1f}" for scaling in SCALINGS),
-            *(f"{gain:+.1f}" for gain in (found["gain"], *found["interval"])),
-            f"{found['control']:.1f}",
-        ]
-        for label, found in results.items()
-    ]
-    recording.publish_table("translation_log_n", header, rows)
 
 
 def main() -> None:
     if TOY:
         write_toy_corpus()
     recording.sweep("translation", __file__, *sys.argv[1:])
-    runs = recording.report("translation")
-    results = {
-        label: compare([run for run in runs if bool(run.columns["data.min_test_length"]) == short])
-        for label, short in [("All lengths", False), ("Short to long", True)]
-    }
+    results = compare(recording.report("translation"))
     recording.save_results("translation_log_n", results)
-    publish(results)
+    rows = [
+        [
+            f"`{scaling}`, `query_init={gain}`",
+            recording.listed(results[scaling]["perplexity"], ".1f"),
+            recording.listed(results[scaling]["bleu"], ".1f"),
+            f"{np.mean(results[scaling]['bleu']):.1f}",
+        ]
+        for scaling, gain in QUERY_INIT.items()
+    ]
+    gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(results["gain"], *results["interval"])
+    header = ["Scaling", "Test perplexity", "Test BLEU", "Mean BLEU"]
+    recording.publish_table("translation_log_n", header, [*rows, ["Difference", "", "", gain]])
 
 
 if __name__ == "__main__":

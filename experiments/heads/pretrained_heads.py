@@ -2,11 +2,11 @@
 
     python -m experiments.heads.pretrained_heads [--tokens=65536] [--epochs=2]
 
-The body is frozen, so its hidden vectors are computed once and every head is fitted to those. Each
+The body is frozen, so its hidden states are computed once and every head is fitted to those. Each
 head's learning rate is the best of three on the validation text. What has been computed is kept,
 so a second run only takes the times again.
 
-A few coordinates of GPT-2's hidden vectors are a hundred times larger than the rest, which slows
+A few coordinates of GPT-2's hidden states are a hundred times larger than the rest, which slows
 any fit. So fresh heads get each coordinate standardised. That is free in use, since it only changes
 the gain and the bias of the final layer norm.
 """

@@ -51,6 +51,12 @@ def uncorrected(counts: np.ndarray, dim: int) -> heads.Head:
     )
 
 
+def training_seconds(run: str) -> float:
+    """At the pace of the run's fastest fifth, which other work on the machine disturbs least."""
+    steps, clock = np.array([(0, 0), *recording.history(run, "seconds").items()]).T
+    return 5 * np.diff(np.interp(np.linspace(0, steps[-1], 6), steps, clock)).min()
+
+
 def top_k_milliseconds(run: str) -> list[float]:
     """For each of 30 batches of 32 histories of five items, drawn by popularity."""
     model, rng = softmax_lab.load_model(recording.RUNS / run), np.random.default_rng(0)
@@ -67,7 +73,7 @@ def top_k_milliseconds(run: str) -> list[float]:
 def main() -> None:
     heads.register("uncorrected", uncorrected)
     keys = {"steps": 2} if TOY else {"data.source": sys.argv[1]}
-    rows, (figure, (axes,)) = [], recording.panels(1, 1)
+    rows, results, (figure, (axes,)) = [], {}, recording.panels(1, 1)
     figure.set_size_inches(6.4, 3.6)
     for (head, seeds), marker in zip(SEEDS.items(), "os^vD<>P", strict=True):
         runs = [
@@ -79,10 +85,8 @@ def main() -> None:
         ndcg, hits = (
             [run["metrics"][f"test/{m}_at_10"] for run in runs] for m in ("ndcg", "hit_rate")
         )
-        times, top_k = (
-            [run["seconds"] for run in runs],
-            top_k_milliseconds(f"recommenders/{head}_0"),
-        )
+        times = [training_seconds(f"recommenders/{head}_{seed}") for seed in range(seeds)]
+        top_k = top_k_milliseconds(f"recommenders/{head}_0")
         cells = (
             recording.listed(ndcg, ".4f"),
             recording.listed(hits, ".4f"),
@@ -90,14 +94,15 @@ def main() -> None:
         )
         name = "`sampled` without its correction" if head == "uncorrected" else f"`{head}`"
         rows.append([name, *cells, f"{np.median(top_k):.1f}, {max(top_k):.1f}"])
-        print(*rows[-1], flush=True)
-        axes.plot(times, ndcg, marker, label=head)
+        results[head] = {"ndcg": ndcg, "hit_rate": hits, "seconds": times}
+        axes.plot(times, ndcg, marker, label=head, fillstyle="none")
     popular = [runs[0]["metrics"][f"test/popularity_{m}_at_10"] for m in ("ndcg", "hit_rate")]
     others = {"Popularity": popular} | {
         f"Published: {name}": own for name, own in PUBLISHED.items()
     }
     rows += [[name, f"{own[0]:.4f}", f"{own[1]:.4f}", "", ""] for name, own in others.items()]
     header = ["Head", "Test NDCG@10", "Hit rate@10", "Training, s", "`top_k` ms: median, slowest"]
+    recording.save_results("recommenders", results)
     recording.publish_table("recommenders", header, rows)
     axes.axhline(popular[0], color="gray", linestyle=":", label="popularity")
     axes.axhline(

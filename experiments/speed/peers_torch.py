@@ -24,7 +24,7 @@ def differentiating(loss: Callable[[], torch.Tensor], leaves: list[torch.Tensor]
     return run
 
 
-def exact(params: Any, hidden: Any, targets: Any, *, unchunked: bool) -> dict[str, Any]:
+def exact(params: Any, hidden: Any, targets: Any) -> dict[str, Any]:
     """`cross_entropy`, and `linear_cross_entropy` at several chunk sizes."""
     h, table, bias = (
         tensor(x, requires_grad=True) for x in (hidden, params["embedding"], params["bias"])
@@ -37,12 +37,10 @@ def exact(params: Any, hidden: Any, targets: Any, *, unchunked: bool) -> dict[st
             h, table, y, linear_bias=bias, options=options
         )
 
-    sizes = (256, 512, 1024) if unchunked else (512,)
-    losses = {f"torch linear_cross_entropy({size})": chunked(size) for size in sizes}
-    if unchunked:
-        losses["torch cross_entropy"] = lambda: functional.cross_entropy(
-            functional.linear(h, table, bias), y
-        )
+    losses = {f"torch linear_cross_entropy({size})": chunked(size) for size in (256, 512, 1024)}
+    losses["torch cross_entropy"] = lambda: functional.cross_entropy(
+        functional.linear(h, table, bias), y
+    )
     return {name: differentiating(loss, [h, table, bias]) for name, loss in losses.items()}
 
 

@@ -3,7 +3,7 @@
     python -m experiments.speed.prediction [SECTION ...] [--prepare]
 
 The contenders of a section run in turns, and a speed-up is the median over the rounds. Trained
-heads and the pretrained models' hidden vectors are kept under runs/experiments/prediction.
+heads and the pretrained models' hidden states are kept under runs/experiments/prediction.
 `--prepare` makes only those, and times nothing.
 """
 
@@ -175,7 +175,7 @@ def main() -> None:
     for name in args.sections or SECTIONS:
         measure, publish = SECTIONS[name]
         results = measure() | {"device": device(), "jax": jax.__version__}
-        for only_for_losses in ("temporary_mb", "first_loss", "full_seconds_in_matmuls"):
+        for only_for_losses in ("temporary_mb", "first_loss"):
             del results[only_for_losses]
         recording.save_results(f"prediction_{name}", results)
         publish(results)

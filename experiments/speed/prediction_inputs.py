@@ -71,7 +71,7 @@ def trained(name: str, text: Text) -> Any:
 
 
 class Pretrained(NamedTuple):
-    """A model's table, and its hidden vectors on two kinds of text."""
+    """A model's table, and its hidden states on two kinds of text."""
 
     table: Any
     typical: Any

@@ -55,7 +55,6 @@ def race(contenders: Contenders, ratios: Ratios, rounds: int) -> dict[str, Any]:
         "ratios": {name: spread(of(a) / of(b)) for name, (a, b) in ratios.items()},
         "temporary_mb": {name: round(w.temporary_bytes / 1e6, 1) for name, w in works.items()},
         "first_loss": {name: round(loss, 5) for name, loss in losses.items()},
-        "full_seconds_in_matmuls": spread(of("full") / of("matmul")) if "full" in runs else None,
     }
 
 

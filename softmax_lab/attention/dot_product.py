@@ -232,7 +232,9 @@ def _by_best_kernel(
         obstacle = "it takes no dropout, precision or return_lse"
     if implementation == "cudnn":
         if obstacle:
-            raise InputError(f'cuDNN cannot serve this call: {obstacle}. Use implementation="xla".')
+            raise InputError(
+                f'cuDNN does not support this call: {obstacle}. Use implementation="xla".'
+            )
         return by_cudnn(operands)
     if obstacle or not cudnn.pays(operands):
         return by_xla(operands)

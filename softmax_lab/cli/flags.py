@@ -46,8 +46,8 @@ def add_trained_model(parser: argparse.ArgumentParser) -> None:
         "--pretrained", metavar="NAME", help="instead of a run: a Hugging Face folder or hub name"
     )
     parser.epilog = (
-        "--config.KEY=VALUE runs the model under another context, dtype, attention.scaling or "
-        "attention.normalizer, or with another of its options that has no weights."
+        "--config.KEY=VALUE runs the model under another context, test_length, dtype, "
+        "attention.scaling or attention.normalizer, or with other options that have no weights."
     )
     parser.set_defaults(config=None)
 

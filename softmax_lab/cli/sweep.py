@@ -13,7 +13,7 @@ from softmax_lab.terminal import plain, say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser)
-    flags.add_workdir(parser, "the folder that gets a run folder for each point")
+    flags.add_workdir(parser, "the folder that gets a subfolder for each run")
     parser.add_argument(
         "--grid",
         action="append",
@@ -22,13 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an axis, crossed with the others and with the config's get_sweep(); may be repeated",
     )
     parser.add_argument(
-        "--parallel", type=int, metavar="N", help="points at once (default: 1; on Slurm, all)"
+        "--parallel", type=int, metavar="N", help="runs at once (default: 1; on Slurm, all)"
     )
-    parser.add_argument("--slurm", action="store_true", help="submit the points as a job array")
+    parser.add_argument("--slurm", action="store_true", help="submit the runs as a job array")
     parser.add_argument(
         "--sbatch", default="", metavar="OPTIONS", help="such as --sbatch='--gpus=1 --time=4:00:00'"
     )
-    parser.add_argument("--dry_run", action="store_true", help="check and list the points only")
+    parser.add_argument("--dry_run", action="store_true", help="check and list the runs only")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         machine = local_runner.Machine.probe()
         slots, room = machine.slots(parallel), machine.room(parallel)
 
-    say(f"Checking {len(points)} points.")
+    say(f"Checking {len(points)} runs.")
     statuses = sweep.validate(points, workdir, room)
     pending = [point for point in points if statuses[point.name] == "pending"]
     names = [point.name for point in pending]
@@ -74,9 +74,7 @@ def run(args: argparse.Namespace) -> int:
             sweep.prepare(point, workdir)
         if args.slurm and pending:
             job = slurm.submit(script, workdir, options)
-            print(
-                plain(f"Submitted {len(pending)} of {len(points)} points as the job array {job}.")
-            )
+            print(plain(f"Submitted {len(pending)} of {len(points)} runs as the job array {job}."))
             return ExitCode.FINISHED
         say(f"Running {len(pending)}, skipping {len(points) - len(pending)}.")
         ends = local_runner.run_points([workdir / name for name in names], command, slots)

@@ -63,7 +63,7 @@ def load(
     require(
         1 <= len(seen) <= MAX_ALPHABET,
         f"The strings in {folder} use {len(seen):,} symbols, and an alphabet has 1 to "
-        f"{MAX_ALPHABET}. In {STRINGS}, spaces must part the symbols.",
+        f"{MAX_ALPHABET}. In {STRINGS}, spaces must separate the symbols.",
     )
     symbols = sorted(seen) if settings.alphabet == LabelledSettings.alphabet else settings.symbols
     require(

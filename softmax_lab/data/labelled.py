@@ -142,7 +142,7 @@ def _read(path: Path, settings: LabelledSettings, max_length: int) -> Examples:
         except KeyError as error:
             raise InputError(
                 f"{path}, line {number}: {error} is not among the symbols {settings.symbols!r}. "
-                "Mend the line, or list every symbol in data.alphabet."
+                "Fix the line, or list every symbol in data.alphabet."
             ) from None
         labels.append(label)
     require(strings, f"{path} is empty.")

@@ -82,7 +82,7 @@ def rows_in(clusters: Sequence[Cluster], ranks: Array) -> list[Array]:
 def adaptive(
     counts: np.ndarray, dim: int, *, cutoffs: tuple[int, ...] | None = None, div_value: float = 4.0
 ) -> Head:
-    """Frequent words in one small softmax, rare ones in narrower tails (Grave et al., 2017)."""
+    """Frequent tokens in one small softmax, rare ones in narrower tails (Grave et al., 2017)."""
     require(div_value >= 1, f"div_value must be at least 1, not {div_value}.")
     if cutoffs is None:
         cutoffs = cutting.cheapest(counts, dim, div_value=div_value)

@@ -83,7 +83,7 @@ class _Pytree:
 
 
 class Head(_Pytree):
-    """An output layer over `vocab_size` words: an immutable pytree whose leaves are its tables.
+    """An output layer over `vocab_size` tokens: an immutable pytree whose leaves are fixed arrays.
 
     `hidden` is `[..., dim]` and `targets` is `[...]`. A position with weight 0 or a negative target
     is masked. Only `loss` and `value_and_sparse_grad` multiply in bfloat16; the rest use float32.
@@ -140,7 +140,7 @@ class Head(_Pytree):
         weights: PerPosition | None = None,
         key: Key = None,
     ) -> tuple[Float[Array, ""], tuple[PyTree, Float[Array, "*batch dim"]]]:
-        """`loss, (grads, hidden_grad)`. A table's gradient is an `optim.RowGrad` where cheaper."""
+        """`loss, (grads, hidden_grad)`. A matrix's gradient is an `optim.RowGrad` where cheaper."""
         tokens, hidden = self._tokens(params, hidden, targets, weights, key), jnp.asarray(hidden)
         loss, (grads, hidden_grad) = self.batch_grad(params, tokens, key)
         return loss, (grads, from_rows(hidden_grad, hidden.shape[:-1]).astype(hidden.dtype))
@@ -158,7 +158,7 @@ class Head(_Pytree):
 
     @compiled
     def log_softmax(self, params: Params, hidden: Vectors) -> Float[Array, "*batch vocab"]:
-        """The log-probability of every word."""
+        """The log-probability of every token."""
         rows, shape = self._rows(params, hidden)
         scores = streaming.collect(self.sweeps(parameters.widened(params), rows))
         normalize = streaming.at_most_zero if self.factorized else jax.nn.log_softmax
@@ -180,19 +180,19 @@ class Head(_Pytree):
         k: Annotated[Values, ""],
         exclude: IdLists | None = None,
     ) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
-        """`(log_probs, ids)` of the k likeliest words that are not in `exclude`, best first.
+        """`(log_probs, ids)` of the k likeliest tokens that are not in `exclude`, best first.
 
-        The answer is exact. `tree` and `class_based` find it without reading most of their words.
+        The answer is exact. `tree` and `class_based` find it without reading most of their tokens.
 
         Args:
             params: What `init` returned.
             hidden: `[..., dim]`.
             k: From 1 to the vocabulary's size, and static under `jit`.
             exclude: Ids to skip, padded with −1: `[m]` for all rows alike, or `[..., m]`. They
-                keep their probability, so the other words' is not renormalised.
+                keep their probability, so the other tokens' is not renormalised.
 
         Returns:
-            Two arrays `[..., k]`. Where fewer than k words remain, the rest are `(-inf, -1)`.
+            Two arrays `[..., k]`. Where fewer than k tokens remain, the rest are `(-inf, -1)`.
         """
         if not (isinstance(k, numbers.Integral) and 1 <= int(k) <= self.vocab_size):
             raise InputError(
@@ -210,7 +210,7 @@ class Head(_Pytree):
         top_k: Annotated[Values, ""] | None = None,
         top_p: Annotated[Values, "*#batch"] | None = None,
     ) -> Int[Array, "*batch"]:
-        """One id for each hidden vector, drawn from `p ** (1 / temperature)`, renormalised.
+        """One id for each hidden state, drawn from `p ** (1 / temperature)`, renormalised.
 
         The temperature comes first, then `top_k`, and then `top_p` on what is left. At temperature
         1 with neither, the hierarchical heads draw one decision after another, and read only the
@@ -220,11 +220,11 @@ class Head(_Pytree):
             params: What `init` returned.
             hidden: `[..., dim]`.
             key: A random key. Each row gets noise of its own.
-            temperature: At least 0: one number, or one for each row. 0 gives the first word of the
+            temperature: At least 0: one number, or one for each row. 0 gives the first token of the
                 method `top_k`.
-            top_k: Keeps only this many of the likeliest words (Fan et al., 2018,
+            top_k: Keeps only this many of the likeliest tokens (Fan et al., 2018,
                 https://arxiv.org/abs/1805.04833). It is static under `jit`.
-            top_p: Keeps the fewest likeliest words whose probabilities sum to at least this
+            top_p: Keeps the fewest likeliest tokens whose probabilities sum to at least this
                 (Holtzman et al., 2020, https://arxiv.org/abs/1904.09751). It is above 0 and at
                 most 1: one number, or one for each row.
         """
@@ -245,7 +245,7 @@ class Head(_Pytree):
         """Each target's place in `top_k`, ties included: 0 where it is the best.
 
         Recall@k is the mean of `rank < k` over the rows that are not masked, and NDCG that of
-        `1 / log2(rank + 2)`. A word whose score is NaN comes before the target.
+        `1 / log2(rank + 2)`. A token whose score is NaN comes before the target.
 
         Args:
             params: What `init` returned.
@@ -306,7 +306,7 @@ class Head(_Pytree):
     ) -> Float[Array, " tokens"]:
         """Hook behind `log_prob`, unchecked: the exact `log p(target) = z_y − log Σ_w exp z_w`.
 
-        A masked token has target −1 and a zero hidden vector, and any finite value will do for it.
+        A masked token has target −1 and a zero hidden state, and any finite value will do for it.
         The default goes through `sweeps`.
         """
         return streaming.log_probs(self.sweeps(parameters.widened(params), hidden), targets)
@@ -399,7 +399,7 @@ def _id_lists(ids: Any, shape: tuple[Any, ...], name: str) -> Array:
     ids = check_ids(ids, name)
     require(
         ids.ndim >= 1 and ids.shape[:-1] in (shape, ()),
-        f"{name} must be [m] or a list for each hidden vector, {[*shape, 'm']}, not {ids.shape}.",
+        f"{name} must be [m] or a list for each hidden state, {[*shape, 'm']}, not {ids.shape}.",
     )
     return to_rows(jnp.broadcast_to(ids, (*shape, ids.shape[-1])), shape)
 

@@ -41,7 +41,7 @@ def char_lstm(
     closed: bool = True,
     max_bytes: int = spelling.MAX_BYTES,
 ) -> Head:
-    """An LSTM spells the word, at a cost that does not depend on V (Józefowicz et al., 2016)."""
+    """An LSTM spells the token, at a cost that does not depend on V (Józefowicz et al., 2016)."""
     require(
         1 <= width <= MAX_WIDTH, f"char_lstm's width must be from 1 to {MAX_WIDTH:,}, not {width}."
     )

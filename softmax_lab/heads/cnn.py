@@ -37,7 +37,7 @@ def cnn(
     correction_dim: int = 16,
     max_bytes: int = spelling.MAX_BYTES,
 ) -> Head:
-    """Word vectors from a character CNN: saves parameters, not time (Józefowicz et al., 2016)."""
+    """Embeddings from a character CNN: saves parameters, not time (Józefowicz et al., 2016)."""
     require(
         0 <= correction_dim <= MAX_CORRECTION_DIM,
         f"correction_dim must be from 0 to {MAX_CORRECTION_DIM:,}, not {correction_dim}.",
@@ -46,7 +46,7 @@ def cnn(
     inner = make_head(objective, counts=counts, dim=dim, words=words)
     if not isinstance(inner, Sampled):
         raise InputError(
-            f"cnn's objective must be one that samples words, such as sampled, nce or blackout, "
+            f"cnn's objective must be one that samples tokens, such as sampled, nce or blackout, "
             f"not {objective}."
         )
     return CNNSoftmax(

@@ -35,7 +35,7 @@ def differentiated(
     widths: tuple[int, ...] | None = None,
     project: bool = False,
 ) -> Head:
-    """One softmax in which rarer words have narrower vectors (Chen et al., 2015)."""
+    """One softmax in which rarer tokens have narrower vectors (Chen et al., 2015)."""
     size = len(counts)
     if cutoffs is None:
         cutoffs = default_cutoffs(size, dim, project) if widths is None else ()

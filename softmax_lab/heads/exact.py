@@ -1,4 +1,4 @@
-"""The exact softmax of a linear layer, for a model that has its own table.
+"""The exact softmax of a linear layer, for a model that has its own embedding matrix.
 
 In each function, the logits are `z = soft_cap · tanh((hidden·W + bias) / soft_cap) / temperature`.
 They are made a tile at a time, unless all of them together are small. Products run in the type of
@@ -78,22 +78,22 @@ def linear_cross_entropy(
         hidden: `[..., d]`.
         embedding: `[V, d]`, or `[d, V]` if `layout="dv"`, as a Flax `Dense` kernel is.
         targets: `[...]`. A negative one masks its position, and one of V or more gives NaN.
-        bias: `[V]`. An entry of −∞ bans its word, unless there is a soft cap.
+        bias: `[V]`. An entry of −∞ bans its token, unless there is a soft cap.
         weights: `[...]`, of any sign. A weight of 0 masks its position, yet has a gradient.
         reduction: `"mean"` is `Σ w·loss / Σ |w|`, `"sum"` is `Σ w·loss`, `"none"` is `w·loss`.
         soft_cap: Bounds the logits, as in Gemma 2 (https://arxiv.org/abs/2408.00118).
         temperature: Divides the logits, after the cap.
         z_loss: Pulls log Z towards 0, as in PaLM (https://arxiv.org/abs/2204.02311).
-        label_smoothing: Is spread over the words that are neither padding nor banned (Szegedy et
+        label_smoothing: Is spread over the tokens that are neither padding nor banned (Szegedy et
             al., 2016, https://arxiv.org/abs/1512.00567).
-        layout: `"vd"` or `"dv"`. The table is never copied to transpose it.
+        layout: `"vd"` or `"dv"`. The matrix is never copied to transpose it.
         vocab_size: Rows from here on are padding.
-        vocab_axis: The mesh axis that splits the words. By default it is the explicit axis in the
-            table's type, or else an automatic axis named "vocab". Inside your own `shard_map` it
+        vocab_axis: The mesh axis that splits the V rows. By default it is the explicit axis in the
+            matrix's type, or else an automatic axis named "vocab". Inside your own `shard_map` it
             has no default, and naming it says that `embedding` and `bias` are this device's rows.
         max_memory: A budget for the temporary buffers on each device, in bytes, and static under
             `jit`. The fastest schedule that fits is used, or else the leanest. None allows about
-            one float32 copy of the table and one tile of logits. The result is the same.
+            one float32 copy of the matrix and one tile of logits. The result is the same.
 
     >>> import numpy as np
     >>> hidden, embedding = np.ones((2, 3), "f"), np.zeros((4, 3), "f")
@@ -132,9 +132,9 @@ def token_stats(
     vocab_axis: VocabAxis = None,
     max_memory: Values | None = None,
 ) -> TokenStats:
-    """Each position's log p(target), log Z, entropy and likeliest word.
+    """Each position's log p(target), log Z, entropy and likeliest token.
 
-    `targets` is `[...]` or, for k words at each position, `[..., k]`. `log_prob` has that shape,
+    `targets` is `[...]` or, for k tokens at each position, `[..., k]`. `log_prob` has that shape,
     and is 0 at a negative id. A position is masked if all its ids are negative. The three floats
     have gradients. The other arguments are those of `linear_cross_entropy`.
 
@@ -355,7 +355,7 @@ def _divergence(
     rows = block.rows, softmax.blocks[0].rows
     require(
         rows[0] == rows[1] or layer.get("words", math.inf) <= min(rows),
-        f"The teacher's table has {rows[0]} words, and the student's {rows[1]}. If the rest are "
+        f"The teacher's matrix has {rows[0]} tokens, and the student's {rows[1]}. If the rest are "
         "padding, give vocab_size as a whole number.",
     )
     features = jnp.where(softmax.targets[:, None] < 0, 0, to_rows(block.features, shape))
@@ -396,7 +396,7 @@ def _softmax(
     rows = _rows(block, placement)
     require(
         words is None or 1 <= words <= rows,
-        f"vocab_size must be from 1 to the table's {rows} words, not {words}.",
+        f"vocab_size must be from 1 to the matrix's {rows} rows, not {words}.",
     )
     size = (words or rows) if stop is None else jnp.minimum(check_ids(stop, "vocab_size"), rows)
     require(jnp.ndim(size) == 0, f"vocab_size must be one number, not {jnp.shape(size)}.")

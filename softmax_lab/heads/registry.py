@@ -79,7 +79,7 @@ def make(
     Args:
         spec: A call string such as `"sampled(num_samples=512)"`, or a constructor.
         counts: The frequency of each id, in any order. Zeros are allowed.
-        dim: The width of a hidden vector.
+        dim: The width of a hidden state.
         words: The spelling of each id, which the character heads need.
         vectors: `[V, any]` word vectors, which clustered classes and trees need.
         **options: Further arguments of the variant, arrays too.

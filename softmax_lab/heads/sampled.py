@@ -96,7 +96,7 @@ class ImportanceSampling(FromProposal):
 def target_sampling(
     counts: np.ndarray, dim: int, *, num_samples: int = 2048, soft_cap: float | None = None
 ) -> Head:
-    """A softmax over the batch's targets and K other words (Jean et al., 2015)."""
+    """A softmax over the batch's targets and K other tokens (Jean et al., 2015)."""
     check_samples(num_samples)
     check_soft_cap(soft_cap)
     return TargetSampling(

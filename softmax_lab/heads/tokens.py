@@ -28,7 +28,7 @@ Values = ArrayLike | HoldsArray | Sequence[Any]
 class Tokens(NamedTuple):
     """A flat batch, as a head's `batch_loss` and `batch_grad` receive it.
 
-    A masked position has target −1, share 0 and a zero hidden vector. Every other target lies in
+    A masked position has target −1, share 0 and a zero hidden state. Every other target lies in
     the vocabulary. The loss is `Σ share · loss`. Where the weights are being differentiated, a
     position of weight 0 keeps its target, since its loss is that weight's gradient.
     """

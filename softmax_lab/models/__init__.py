@@ -1,4 +1,4 @@
-"""Flax bodies, which turn embedded tokens into the hidden vectors that a head scores."""
+"""Flax bodies, which turn embedded tokens into the hidden states that a head scores."""
 
 from softmax_lab.models import causal_transformer, feed_forward, lstm
 from softmax_lab.models.body import Body

@@ -43,6 +43,8 @@ class Architecture:
         global_positions: Those layers' rotary positions, if they differ from `positions`.
         output_gate: Multiplies attention's output by σ(W x) (Qiu et al., 2025).
         scale_embeddings: Whether a model of text multiplies its embedded tokens by √width.
+        query_init: Multiplies the initial query weights. With a scaling such as `log_n`, its
+            reciprocal at a typical length starts the scores at the size that `sqrt_d` gives them.
         dtype: The type of the matrix products. Norms and softmax run in at least float32.
         remat: Whether the backward pass computes each layer again, to save memory.
     """
@@ -68,6 +70,7 @@ class Architecture:
     scale_embeddings: bool = True
     global_layers: tuple[int, ...] = ()
     global_positions: str | None = None
+    query_init: float = 1.0
 
     # These come from the task and from other config keys, and so are in no call string.
     causal: bool = False
@@ -151,6 +154,7 @@ class Architecture:
         check(most=limits.MAX_POSITIONS, max_positions=self.max_positions)
         check(least=0, most=limits.MAX_POSITIONS, window=self.window)
         limits.require_dropout("The transformer", self.dropout)
+        require(self.query_init > 0, f"query_init must be above 0, not {self.query_init}.")
         require(
             all(0 <= index < self.layers for index in self.global_layers),
             f"global_layers must be from 0 to {self.layers - 1}, not {self.global_layers}.",

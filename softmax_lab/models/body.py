@@ -38,7 +38,7 @@ class Body(nn.Module):
 
     @property
     def output_dim(self) -> int:
-        """The width of a hidden vector."""
+        """The width of a hidden state."""
         return self.width
 
     @property
@@ -65,7 +65,7 @@ class Body(nn.Module):
         return Recent(jnp.zeros((batch_size, self.history + context, self.input_dim)), jnp.int32(0))
 
     def decode(self, inputs: Inputs, carry: Any) -> tuple[Inputs, Any]:
-        """The hidden vector after one more token, given as the last of `history` + 1 inputs.
+        """The hidden state after one more token, given as the last of `history` + 1 inputs.
 
         A body without state reads its last `context` tokens again for each new one.
         """
@@ -128,6 +128,6 @@ def check_body(body: Any, context: int) -> None:
         changed = np.concatenate([inputs[:, : history + kept], other[:, history + kept :]], 1)
         require(
             probes.agree(apply(changed)[:, :kept], hidden[:, :kept]),
-            "The model's outputs depend on later tokens, so it would see the words that it "
+            "The model's outputs depend on later tokens, so it would see the tokens that it "
             "predicts. Make it causal, as with padding='CAUSAL' or causal=True.",
         )

@@ -25,7 +25,7 @@ class Packing(NamedTuple):
 
 
 class EncoderDecoder(nn.Module):
-    """See `transformer`. It takes embedded tokens, and gives the hidden vectors for a head.
+    """See `transformer`. It takes embedded tokens, and gives the hidden states for a head.
 
     A translation uses only the public members below, so any module that has them will do. Its
     memory and its cache may be any trees of arrays that lead with the batch axis.
@@ -35,7 +35,7 @@ class EncoderDecoder(nn.Module):
 
     @property
     def width(self) -> int:
-        """The width of an embedded token, and of a hidden vector."""
+        """The width of an embedded token, and of a hidden state."""
         return self.architecture.width
 
     def setup(self) -> None:
@@ -54,7 +54,7 @@ class EncoderDecoder(nn.Module):
         targets: Packing,
         train: bool = False,
     ) -> Stream:
-        """A hidden vector for each target token. Rows are packed with several sentence pairs."""
+        """A hidden state for each target token. Rows are packed with several sentence pairs."""
         memory = self.encode(source, sources, train)
         hidden, _ = self.decoder(
             self._scaled(target), **targets._asdict(), memory=memory, train=train

@@ -107,7 +107,7 @@ class Attention(nn.Module):
         queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
         xavier = math.sqrt(6 / (a.width + queries + 2 * keys))  # For Q, K and V as one matrix.
         linear = functools.partial(Linear, dtype=a.dtype, zero_bias=True)
-        self.query = linear(queries, bound=xavier, use_bias=a.biases != "none")
+        self.query = linear(queries, bound=a.query_init * xavier, use_bias=a.biases != "none")
         self.key_value = linear(2 * keys, bound=xavier, use_bias=a.biases != "none")
         self.output = linear(a.width, use_bias=a.biases == "all")
         self.gate = linear(queries, use_bias=a.biases == "all")

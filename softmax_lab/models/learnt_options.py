@@ -57,7 +57,7 @@ def with_learnt(
         require(
             np.min(options["beta"].default) >= 0 and np.max(np.abs(options["gamma"].default)) < 2,
             "To be learnt, adaptive_scalable needs beta ≥ 0 and gamma between −2 and 2. Change "
-            "them, or hold them with model.learn_per_head=False.",
+            "them, or freeze them with model.learn_per_head=False.",
         )
         # β = softplus(x·w_β + b) and γ = 2 tanh(x·w_γ + c) (Vasylenko et al., 2026). Each w starts
         # at 0, and the constants b and c give the call string's values. A β of 0 stays 0.

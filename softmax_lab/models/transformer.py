@@ -145,7 +145,7 @@ class Transformer(nn.Module):
         train: bool = False,
         layer_by_layer: bool = False,
     ) -> tuple[Stream, Any]:
-        """The final hidden vectors, and the `Cache` with these tokens added, or None.
+        """The final hidden states, and the `Cache` with these tokens added, or None.
 
         Give at most one of `real`, `lengths`, `segments` and `cache`. Whatever stands under
         padding changes no real output and no gradient.

@@ -1,4 +1,4 @@
-"""Row-sparse gradients, and optimisers whose cost does not grow with a table's size.
+"""Row-sparse gradients, and optimisers whose cost does not grow with an embedding matrix's size.
 
 Never hand a tree that holds a `RowGrad` to plain optax or `jax.tree.map`: they would take its ids
 for numbers. Use the functions here, or call `to_dense` first.

@@ -1,4 +1,4 @@
-"""A table's gradient as the few rows that are not zero, and arithmetic on trees that hold one."""
+"""An embedding matrix's gradient as its nonzero rows, and arithmetic on pytrees that hold one."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from softmax_lab.meshes import spec_of, with_automatic_axes
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RowGrad:
-    """The gradient of a table with `size` rows: `rows[i]` adds to row `ids[i]`.
+    """The gradient of an embedding matrix with `size` rows: `rows[i]` adds to row `ids[i]`.
 
     Plain optax and `jax.tree.map` would sum the ids into norms and add them together. Use the
     functions of `softmax_lab.optim`, or `optim.to_dense` first.
@@ -25,7 +25,7 @@ class RowGrad:
     Attributes:
         ids: `[n]`. An id may repeat. The id `size` pads, and its row is ignored.
         rows: `[n, ...]`.
-        size: The number of rows in the table.
+        size: The number of rows in the matrix.
         distinct: Whether it is known that no id repeats, and that any padding is last and zero.
     """
 
@@ -36,7 +36,7 @@ class RowGrad:
 
 
 def embedding_grad(table: ArrayLike, ids: ArrayLike, cotangent: ArrayLike) -> RowGrad:
-    """The gradient of a table, given the `cotangent` of `table[ids]`. Negative ids are padding.
+    """The gradient of `table`, given the `cotangent` of `table[ids]`. Negative ids are padding.
 
     Gather the rows outside the function that you differentiate, and pass their gradient here.
     """
@@ -71,7 +71,7 @@ def to_dense(grads: Any) -> Any:
 
 
 def add(a: Any, b: Any) -> Any:
-    """The sum of two trees of gradients, as of a tied table's two uses. Rows + rows stay sparse."""
+    """The sum of two trees of gradients, as tied embeddings need. Two `RowGrad`s stay sparse."""
 
     def plus(x: Any, y: Any) -> Any:
         if isinstance(x, RowGrad) and isinstance(y, RowGrad):

@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
         margin: Half the width of Student's t interval.
         low, high: The ends of that interval, cut to the range of the metric. The true mean lies in
             that range, so the cut costs no coverage.
-        worst: The lowest sample.
+        worst, best: The lowest and the highest sample.
         solved: The number of samples at `SOLVED` or above.
     """
 
@@ -41,7 +41,13 @@ class Estimate(NamedTuple):
     low: float
     high: float
     worst: float
+    best: float
     solved: int
+
+    @property
+    def band(self) -> Range:
+        """What a figure shades: the interval, but no further than the samples reach."""
+        return max(self.low, self.worst), min(self.high, self.best)
 
     @property
     def is_cut(self) -> bool:
@@ -56,7 +62,7 @@ def estimate(samples: Iterable[float | None], limits: Range = UNBOUNDED) -> Esti
     """
     values = np.array(list(samples), float)
     n = len(values)
-    mean, worst = (float(values.mean()), float(values.min())) if n else (math.nan, math.nan)
+    mean, worst, best = (float(of(values)) if n else math.nan for of in (np.mean, np.min, np.max))
     margin = math.nan
     if n > 1 and math.isfinite(mean):
         # Without the shift, the rounding of their mean would give equal samples a spread.
@@ -64,7 +70,7 @@ def estimate(samples: Iterable[float | None], limits: Range = UNBOUNDED) -> Esti
     is_within = np.all((values >= limits[0]) & (values <= limits[1]))
     low, high = np.clip([mean - margin, mean + margin], *(limits if is_within else UNBOUNDED))
     solved = int(np.sum(values.astype(np.float32) >= np.float32(SOLVED)))
-    return Estimate(n, mean, margin, float(low), float(high), worst, solved)
+    return Estimate(n, mean, margin, float(low), float(high), worst, best, solved)
 
 
 def range_of(metric: str) -> Range:

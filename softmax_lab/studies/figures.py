@@ -11,9 +11,10 @@ from PIL import Image
 
 from softmax_lab.errors import require
 from softmax_lab.studies import plots
-from softmax_lab.studies.groups import Group
+from softmax_lab.studies.groups import Group, Run
 from softmax_lab.studies.labels import panels_and_labels
 from softmax_lab.studies.plots import Plot
+from softmax_lab.tasks.formal.length_generalization import CHANCE
 
 SPEED = "train/tokens_per_second"
 SIGNATURE = {"Software": "softmax_lab"}
@@ -64,6 +65,19 @@ def is_free_for_a_figure(file: Path) -> bool:
     return not file.exists()
 
 
+def with_guides(plot: Plot, runs: Sequence[Run]) -> Plot:
+    """Marks the training length and the chance level, where they apply. Each line has a run."""
+    lengths = {i: run.columns.get("train_length") for i, run in enumerate(runs)}
+    chances = {i: run.summary.get(CHANCE) for i, run in enumerate(runs)}
+    is_drawn = [plot.x_label == "length" and not run.columns.get("data.source") for run in runs]
+    return plot._replace(
+        train_lengths={i: x for i, x in lengths.items() if x and is_drawn[i]},
+        chances={
+            i: y for i, y in chances.items() if y is not None and plot.metric == "test/accuracy"
+        },
+    )
+
+
 def _over_training(groups: Sequence[Group]) -> dict[str, list[Plot]]:
     histories = [group.histories() for group in groups]
     logged = [m for found in histories for m, points in found.items() if len(points) > 1]
@@ -100,6 +114,7 @@ def _final_curves(groups: Sequence[Group]) -> dict[str, list[Plot]]:
         lines = [dict(sorted(group.curve(tag).items())) for group in groups]
         if any(lines):
             plot = Plot(x_label, metric, lines, log_x=all(x > 0 for line in lines for x in line))
+            plot = with_guides(plot, [group.runs[0] for group in groups])
             figures.setdefault(re.sub(r"[^a-z0-9]+", "_", name.lower()), []).append(plot)
     return figures
 

@@ -46,6 +46,13 @@ class Run:
             return {0: value}
         return {i: v for i, v in enumerate(value) if i not in self.summary["diverged_replicas"]}
 
+    def scores(self) -> dict[str, Any]:
+        """The recorded value of each final metric, and of each point of a curve as `METRIC@X`."""
+        values = self.summary["metrics"] | self.summary.get("replicas", {})
+        for tag, curve in self.summary.get("curves", {}).items():
+            values |= {f"{tag.partition('_by_')[0]}@{x}": y for x, y in curve.items()}
+        return values
+
     def finals(self) -> dict[str, list[Any]]:
         """The final samples of each metric."""
         values = self.summary["metrics"] | self.summary.get("replicas", {})
@@ -80,10 +87,7 @@ class Group:
         """Each final metric by seed and replica, and each point of a curve as `METRIC@X`."""
         found: dict[str, dict[tuple[int, int], float]] = {}
         for run in self.finished:
-            values = run.summary["metrics"] | run.summary.get("replicas", {})
-            for tag, curve in run.summary["curves"].items():
-                values |= {f"{tag.partition('_by_')[0]}@{x}": y for x, y in curve.items()}
-            for metric, value in values.items():
+            for metric, value in run.scores().items():
                 for replica, y in run.by_replica(value).items():
                     found.setdefault(metric, {})[run.seed, replica] = math.nan if y is None else y
         return found
@@ -124,7 +128,7 @@ class Group:
         return histories
 
 
-def read_runs(root: Path) -> tuple[list[Run], dict[str, str]]:
+def find_runs(root: Path) -> tuple[list[Run], dict[str, str]]:
     """The runs under a folder, and by name the reason for each folder that cannot be read."""
     require(root.is_dir(), f"There is no folder {root}.")
     runs, unread = [], {}

@@ -32,14 +32,14 @@ class Work(NamedTuple):
 
 
 def random_batch(counts: np.ndarray, tokens: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
-    """Normal hidden vectors, and targets that are as frequent as the counts say."""
+    """Normal hidden states, and targets that are as frequent as the counts say."""
     rng = np.random.default_rng(0)
     targets = rng.choice(len(counts), tokens, p=counts / counts.sum())
     return rng.standard_normal((tokens, dim), np.float32), targets.astype(np.int32)
 
 
 def gradients(head: Head, hidden: Any, targets: Any, params: Any = None) -> Work:
-    """The loss with dense gradients for the parameters and the hidden vectors."""
+    """The loss with dense gradients for the parameters and the hidden states."""
 
     def compute(head: Head, params: Any, hidden: Any, targets: Any, key: Any) -> Any:
         return jax.value_and_grad(head.loss, (0, 1))(params, hidden, targets, None, key)

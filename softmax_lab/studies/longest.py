@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from softmax_lab.errors import require
+from softmax_lab.studies.estimates import estimate
 from softmax_lab.studies.groups import Group, Run, group_runs, telling_keys
 from softmax_lab.studies.labels import label
 
@@ -19,6 +20,13 @@ HOLDS = 0.9
 """A variant holds at a length if more than half of its seeds reach this accuracy there."""
 VALIDATION_SEEDS = 2
 CURVE = "test/accuracy_by_length"
+_NAMES = {
+    "attention.scaling": "",
+    "attention.normalizer": "",
+    "model": "model=",
+    "model.positions": "positions=",
+}
+"""The settings that name a variant, each with the prefix of its value."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,17 +34,20 @@ class Cell:
     """One variant on one task, at its chosen learning rate.
 
     Attributes:
+        run: One of its runs, for the settings that they share.
         accuracies: By rising length, each shown seed's accuracy. A seed that diverged has 0.
     """
 
     task: str
     variant: str
-    learning_rate: float
+    run: Run
     accuracies: Mapping[int, Sequence[float]]
 
     @property
     def longest(self) -> int | None:
-        """The last length before the first at which the variant fails, if it holds at any."""
+        """The last length before the first at which the variant fails; None if it did not learn."""
+        if estimate(shortest := self.accuracies[min(self.accuracies)]).solved <= len(shortest) / 2:
+            return None
         holding = itertools.takewhile(
             lambda length: statistics.median_low(self.accuracies[length]) >= HOLDS, self.accuracies
         )
@@ -97,7 +108,7 @@ def _cell(task: str, variant: str, rates: Sequence[Group], skipped: int) -> Cell
         f"{VALIDATION_SEEDS} seeds choose the learning rate, which leaves none to show for "
         f"{variant} on {task}. Train with more replicas or seeds.",
     )
-    return Cell(task, variant, chosen.runs[0].columns["learning_rate"], accuracies)
+    return Cell(task, variant, chosen.runs[0], accuracies)
 
 
 def _by_seed(group: Group, read: Any, if_diverged: float) -> list[float]:
@@ -110,31 +121,39 @@ def _by_seed(group: Group, read: Any, if_diverged: float) -> list[float]:
 
 
 def _task(run: Run) -> str:
+    """Its name, with the arguments that its config gives, such as `copy(subsets=True)`."""
     keys = ("data.source", "generator", "language", "task")
-    return next(run.columns[key] for key in keys if run.columns.get(key))
+    name = next(key for key in keys if run.columns.get(key))
+    own = {k: v for k, v in run.columns.items() if k == name or k.startswith(f"{name}.")}
+    return label({k: v for k, v in own.items() if k not in run.defaults}, with_keys=False)
 
 
 def _variants(groups: Sequence[Group]) -> list[str]:
-    """Each group's attention, and any other setting in which it differs from most of the task's."""
-    usual = {
-        key: statistics.mode(group.settings.get(key) for group in groups)
-        for key in telling_keys(groups)
-        if key != "learning_rate" and not key.startswith("attention.")
-    }
+    """Each group's name: its scaling, its normaliser, and the positions or model that are its own.
+
+    Tasks give a variant different arguments, and yet it has one row. So other settings are named
+    only where two groups of one task would share a name.
+    """
+    runs = [group.runs[0] for group in groups]
+
+    def is_own(run: Run, key: str) -> bool:
+        if key.startswith("attention."):
+            return key in run.columns and key not in run.defaults
+        usual = statistics.mode(other.columns.get(key) for other in runs)
+        return run.columns.get(key, usual) != usual
+
+    short = [
+        ", ".join(f"{_NAMES[key]}{run.columns[key]}" for key in _NAMES if is_own(run, key))
+        for run in runs
+    ]
     names = []
-    for group in groups:
-        run = group.runs[0]
-        attention = {
-            key: value
-            for kind in ("attention.scaling", "attention.normalizer")
-            for key, value in run.columns.items()
-            if key.startswith(kind) and key not in run.defaults
-        }
-        unusual = {k: v for k, v in group.settings.items() if k in usual and v != usual[k]}
-        parts = label(attention, with_keys=False), label(unusual, with_keys=True)
-        names.append(", ".join(filter(None, parts)))
+    for run, name in zip(runs, short, strict=True):
+        alike = [group for group, other in zip(groups, short, strict=True) if other == name]
+        keys = [k for k in telling_keys(alike) if k != "learning_rate" and is_own(run, k)]
+        further = label({key: run.columns[key] for key in keys}, with_keys=True)
+        names.append(", ".join(filter(None, [name, further])))
     return names
 
 
 def _length(length: int | None) -> str:
-    return "none" if length is None else f"{length:,}"
+    return "not learnt" if length is None else f"{length:,}"

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from softmax_lab.errors import require
 from softmax_lab.studies import figures, longest, plots, tables
-from softmax_lab.studies.estimates import estimate
-from softmax_lab.studies.groups import read_runs
+from softmax_lab.studies.estimates import SOLVED, estimate
+from softmax_lab.studies.groups import find_runs
 from softmax_lab.training.run_folder import RunFolder, replace_file
 
 CAPTION = (
     "The longest tested length up to which more than half of the seeds reach an accuracy of "
-    f"{longest.HOLDS}. Where several learning rates were tried, the first "
+    f"{longest.HOLDS}. A task is not learnt unless more than half reach {SOLVED} at the shortest "
+    "length. Where several learning rates were tried, the first "
     f"{longest.VALIDATION_SEEDS} seeds chose one by their validation loss, and are left out."
 )
 _CSV_HEADER = ["task", "variant", "learning_rate", "length", "shown_seed", "accuracy"]
@@ -23,7 +24,7 @@ _MARKS = {"longest.md": CAPTION[:40], "longest.tex": CAPTION[:40], "longest.csv"
 def write_longest(folder: str | os.PathLike[str], *, format: str = "png") -> str:
     """Writes `longest.md`, `longest.tex`, `longest.csv` and the figure, and returns a summary."""
     root, picture = RunFolder.at(folder).path, f"longest.{format}"
-    runs, unread = read_runs(root)
+    runs, unread = find_runs(root)
     cells = longest.cells(runs)
     for name in [*_MARKS, picture]:
         file = root / name
@@ -39,7 +40,7 @@ def write_longest(folder: str | os.PathLike[str], *, format: str = "png") -> str
     )
     link = f"{'!' * (format == 'png')}[Accuracy against length]({picture})"
     seeds = [
-        [cell.task, cell.variant, cell.learning_rate, length, seed, accuracy]
+        [cell.task, cell.variant, cell.run.columns["learning_rate"], length, seed, accuracy]
         for cell in cells
         for length, accuracies in cell.accuracies.items()
         for seed, accuracy in enumerate(accuracies)
@@ -62,7 +63,8 @@ def _plot(cells: Sequence[longest.Cell]) -> plots.Plot:
         {length: estimate(seeds, (0, 1)) for length, seeds in cell.accuracies.items()}
         for cell in cells
     ]
-    return plots.Plot("length", "test/accuracy", lines, log_x=True)
+    plot = plots.Plot("length", "test/accuracy", lines, log_x=True)
+    return figures.with_guides(plot, [cell.run for cell in cells])
 
 
 def _paragraphs(*parts: str) -> str:

@@ -1,7 +1,8 @@
-"""Draws groups of runs as lines with intervals, so that no line hides another."""
+"""Draws groups of runs as lines with bands, with one colour and marker for each variant."""
 
 import itertools
 import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter, NullLocator
-from matplotlib.transforms import offset_copy
 
 from softmax_lab.studies.estimates import Estimate, range_of
 from softmax_lab.studies.labels import LINES_IN_A_PANEL
@@ -23,8 +23,7 @@ Line = Mapping[Any, Estimate]
 _PANEL_INCHES = (3.9, 2.9)
 _MOST_COLUMNS = 3
 _MOST_MARKERS = 12
-"""A line with more points than this gets a band, and only a few markers."""
-_DODGE_POINTS, _WIDEST_DODGE_POINTS = 5.5, 33
+"""A line with more points than this gets only a few markers."""
 _LEGEND_CHARACTER_INCHES, _LEGEND_ROW_INCHES, _LEGEND_WRAP = 0.075, 0.21, 56
 _MARKERS, _DASHES = "os^Dv<>PXp", ("-", "--", "-.", ":")
 _STYLES: list[dict[str, Any]] = [
@@ -32,12 +31,19 @@ _STYLES: list[dict[str, Any]] = [
         "color": color,
         "marker": _MARKERS[(index + lap) % len(_MARKERS)],
         "linestyle": _DASHES[(index + lap) % len(_DASHES)],
-        "markersize": 4.5,
+        # Markers are hollow and differ in shape, so that lines which coincide all show.
+        "markerfacecolor": "none",
+        "markersize": 6,
         "linewidth": 1.3,
     }
     for lap in range(6)
     for index, color in enumerate(mpl.color_sequences["tab10"])
 ]
+_GUIDES: dict[str, dict[str, Any]] = {
+    "Training length": {"color": "0.35", "linestyle": (0, (6, 3)), "linewidth": 0.9},
+    "Chance": {"color": "0.35", "linestyle": (0, (1, 2)), "linewidth": 0.9},
+}
+_BANDS = "Lines are means over seeds. Bands are 95% intervals, cut to the range of the seeds."
 
 
 class Plot(NamedTuple):
@@ -46,6 +52,7 @@ class Plot(NamedTuple):
     Attributes:
         lines: For each group, its estimate at each x.
         speeds: Where each line is one point whose x is a speed, the estimates of those.
+        train_lengths, chances: By the index of a group, the x and the y at which to draw a guide.
     """
 
     x_label: str
@@ -53,6 +60,8 @@ class Plot(NamedTuple):
     lines: Sequence[Line]
     log_x: bool = False
     speeds: Sequence[Estimate | None] | None = None
+    train_lengths: Mapping[int, float] = {}
+    chances: Mapping[int, float] = {}
 
 
 def figure(plots: Sequence[Plot], names: Sequence[tuple[str, str]]) -> Figure:
@@ -64,6 +73,8 @@ def figure(plots: Sequence[Plot], names: Sequence[tuple[str, str]]) -> Figure:
     ]
     drawn = {names[index][1] for _, _, members in panels for index in members}
     entries = {_wrapped(label): style for label, style in styles.items() if label in drawn - {""}}
+    guides = [any(plot.train_lengths for plot in plots), any(plot.chances for plot in plots)]
+    entries |= dict(itertools.compress(_GUIDES.items(), guides))
 
     per_plot = math.ceil(len(panels) / len(plots))
     columns = per_plot if per_plot > 1 else len(plots)
@@ -83,12 +94,14 @@ def figure(plots: Sequence[Plot], names: Sequence[tuple[str, str]]) -> Figure:
             axes.set_title(_wrapped(title))
             _draw(axes, plot, {index: styles[names[index][1]] for index in members})
             row.append(axes)
-        _frame(row[0], plot)
+        _scale_y(row[0], plot)
     if entries:
         handles = [Line2D([], [], label=text, **style) for text, style in entries.items()]
         heading = f"The first {len(styles)} of {len(labels)}" if len(labels) > len(styles) else None
         options = {"ncols": across, "title": heading, "frameon": False, "handlelength": 3}
         whole.legend(handles=handles, loc="outside lower center", **options)
+    if any(y.n > 1 for plot in plots for line in plot.lines for y in line.values()):
+        whole.suptitle(_BANDS, fontsize="small", color="0.35")
     return whole
 
 
@@ -109,35 +122,26 @@ def _panels(
 
 
 def _draw(axes: Axes, plot: Plot, styles: Mapping[int, dict[str, Any]]) -> None:
-    """Lines that coincide stay apart by their markers, which stand side by side or take turns."""
-    axes.set(xlabel=plot.x_label, ylabel=plot.metric, xscale="log" if plot.log_x else "linear")
+    """The lines of one panel, each with its band, and the guides."""
+    axes.set(xlabel=_readable(plot.x_label), ylabel=_readable(plot.metric))
+    axes.set_xscale("log" if plot.log_x else "linear")
     places = sorted({x for index in styles for x in plot.lines[index]})
-    is_sparse = all(len(plot.lines[index]) <= _MOST_MARKERS for index in styles)
-    dodge = min(_DODGE_POINTS, _WIDEST_DODGE_POINTS / len(styles))
-    shifts: list[tuple[Any, float]] = []
     for turn, (index, style) in enumerate(styles.items()):
         x, color = list(plot.lines[index]), style["color"]
-        mean, low, high = np.array([(y.mean, y.low, y.high) for y in plot.lines[index].values()]).T
-        if plot.speeds and (speed := plot.speeds[index]):
-            hollow: dict[str, Any] = style | {"markersize": 8, "markerfacecolor": "none"}
-            axes.plot(x, mean, **hollow)
-            axes.hlines(mean, speed.low, speed.high, color, lw=0.8, alpha=0.6)
-            axes.vlines(x, low, high, color, lw=0.8, alpha=0.6)
-        elif is_sparse:
-            artists = *axes.plot(x, mean, **style), axes.vlines(x, low, high, color, lw=0.8)
-            shifts += [(artist, dodge * (turn - (len(styles) - 1) / 2)) for artist in artists]
+        mean, low, high = np.array([(y.mean, *y.band) for y in plot.lines[index].values()]).T
+        gap = max(1, len(x) // (4 * len(styles)))
+        marked = None if len(x) <= _MOST_MARKERS else (turn * gap, len(styles) * gap)
+        axes.plot(x, mean, **style, markevery=marked)
+        if len(x) > 1:
+            axes.fill_between(x, low, high, color=color, alpha=0.1, lw=0)
         else:
-            gap = max(1, len(x) // (4 * len(styles)))
-            axes.plot(x, mean, **style, markevery=(turn * gap, len(styles) * gap))
-            axes.fill_between(x, low, high, color=color, alpha=0.12, lw=0)
-    axes.margins(x=0.09 if shifts else 0.04)
-    left, right = axes.get_xlim()
-    axes.set_xlim(left if plot.log_x or shifts else max(left, 0), right)
-    for (
-        artist,
-        points,
-    ) in shifts:  # Only now, since a shifted artist would not count for the limits.
-        artist.set_transform(offset_copy(axes.transData, axes.figure, x=points, units="points"))  # type: ignore[arg-type]
+            axes.vlines(x, low, high, color, lw=0.8, alpha=0.6)
+        if plot.speeds and (speed := plot.speeds[index]):
+            axes.hlines(mean, *speed.band, color, lw=0.8, alpha=0.6)
+    for length in {plot.train_lengths[index] for index in styles if index in plot.train_lengths}:
+        axes.axvline(length, **_GUIDES["Training length"], zorder=1)
+    for y in {plot.chances[index] for index in styles if index in plot.chances}:
+        axes.axhline(y, **_GUIDES["Chance"], zorder=1)
     if plot.log_x:  # The default labels are formulas, and those are turned off.
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.xaxis.set_minor_locator(NullLocator())
@@ -155,28 +159,26 @@ def _spaced(places: Sequence[float]) -> list[float]:
     return kept
 
 
-def _frame(axes: Axes, plot: Plot) -> None:
-    """Fits the y axis to the means, within the metric's range. A wide interval would dwarf them."""
-    points = [y for line in plot.lines for y in line.values() if math.isfinite(y.mean)]
-    if not points:
-        return
-    low, high = min(y.mean for y in points), max(y.mean for y in points)
-    least, most = range_of(plot.metric)
-    if low > 0 and high > 5 * low and math.isinf(most) and "entropy" not in plot.metric:
+def _scale_y(axes: Axes, plot: Plot) -> None:
+    """Makes the axis logarithmic for an unbounded metric whose values span a factor of five."""
+    ends = [end for line in plot.lines for y in line.values() for end in (y.worst, y.best)]
+    ends = list(filter(math.isfinite, ends))
+    is_unbounded = math.isinf(range_of(plot.metric)[1]) and "entropy" not in plot.metric
+    if ends and is_unbounded and 0 < 5 * min(ends) < max(ends):
         axes.set_yscale("log")
-        axes.set_ylim(low / 1.25, high * 1.25)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False))
-        return
-    reach = (high - low) / 2 if high > low and math.isinf(most) else math.inf
-    bottom = max(np.nanmin([low, *(y.low for y in points)]), low - reach)
-    top = min(np.nanmax([high, *(y.high for y in points)]), high + reach)
-    if bottom == top:
-        bottom, top = bottom - (abs(low) / 10 or 0.1), top + (abs(low) / 10 or 0.1)
-    if least <= low and high <= most:
-        bottom, top = max(bottom, least), min(top, most)
-    air = 0.03 * (top - bottom)  # Room for a marker at the very end of the range.
-    axes.set_ylim(bottom - air, top + air)
+
+
+def _readable(name: str) -> str:
+    """A metric's name as an axis label.
+
+    >>> _readable("valid/ndcg_at_10")
+    'Validation NDCG at 10'
+    """
+    spelt = {"valid": "validation", "train": "training", "bleu": "BLEU", "ndcg": "NDCG"}
+    text = " ".join(spelt.get(word, word) for word in re.split("[/_]", name))
+    return text[:1].upper() + text[1:]
 
 
 def _wrapped(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import inspect
 import itertools
 import math
 import re
@@ -34,7 +35,8 @@ def read_points(
 ) -> list[Point]:
     """The points of a config's `get_sweep()`, crossed with those of the `--grid` flags.
 
-    A flag of either kind replaces an axis of the same key in `get_sweep()`. Two spellings of one
+    A flag of either kind replaces an axis of the same key in `get_sweep()`, which is given
+    their values by key if it has a parameter `flags`. Two spellings of one
     path are one point, which keeps the folder that it may already have in `workdir`.
     """
     namespace, axes = config.read_file(name), _read_flags(grid_flags)
@@ -45,10 +47,11 @@ def read_points(
         axes or "get_sweep" in namespace,
         "There is nothing to sweep. Give --grid='KEY=(A, B)', or define get_sweep() in the config.",
     )
-    grids = _own_grids(namespace, name)
+    flags = {**overrides, **axes}
+    grids = _own_grids(namespace, name, flags)
     require(
-        expand(grids) == expand(_own_grids(config.read_file(name), name)),
-        "get_sweep() gives other points each time, so the sweep could not be resumed. Seed its "
+        expand(grids) == expand(_own_grids(config.read_file(name), name, flags)),
+        "get_sweep() gives other runs each time, so the sweep could not be resumed. Seed its "
         "generator, or use softmax_lab.random_search.",
     )
     grids = [{key: overrides.get(key, value) for key, value in g.items()} | axes for g in grids]
@@ -58,7 +61,7 @@ def read_points(
         try:
             settings = config.read_settings(base, {**overrides, **values})
         except InputError as error:
-            raise InputError(f"In the point {folder_name(values)}: {error}") from error
+            raise InputError(f"In the run {folder_name(values)}: {error}") from error
         typed = config.flatten(dataclasses.asdict(settings))
         for key, value in values.items():  # So that 1 and 1.0 name the same folder.
             values[key] = value if isinstance(typed.get(key, ""), str) else typed[key]
@@ -74,7 +77,7 @@ def expand(grids: Sequence[Grid]) -> list[dict[str, Any]]:
     """Every combination of each grid's axes, the last axis changing fastest."""
     axes = [{key: _axis(key, value) for key, value in grid.items()} for grid in grids]
     count = sum(math.prod(map(len, grid.values())) for grid in axes)
-    require(0 < count <= MAX_POINTS, f"A sweep has from 1 to {MAX_POINTS:,} points, not {count:,}.")
+    require(0 < count <= MAX_POINTS, f"A sweep has from 1 to {MAX_POINTS:,} runs, not {count:,}.")
     return [
         dict(zip(grid, values, strict=True))
         for grid in axes
@@ -102,7 +105,7 @@ def _axis(key: str, value: Any) -> Sequence[Any]:
     if not isinstance(axis, list | tuple | range):
         return [axis]
     require(axis, f"The axis {key} has no values.")
-    require(not axis[MAX_POINTS:], f"A sweep has from 1 to {MAX_POINTS:,} points; {key} has more.")
+    require(not axis[MAX_POINTS:], f"A sweep has from 1 to {MAX_POINTS:,} runs; {key} has more.")
     return axis
 
 
@@ -121,9 +124,11 @@ def _read_flags(flags: Sequence[str]) -> dict[str, Any]:
     return axes
 
 
-def _own_grids(namespace: Mapping[str, Any], name: str) -> list[Grid]:
+def _own_grids(namespace: Mapping[str, Any], name: str, flags: Mapping[str, Any]) -> list[Grid]:
     with config.blaming(name):
-        sweep = namespace.get("get_sweep", dict)()
+        get_sweep = namespace.get("get_sweep", lambda: {})
+        takes_flags = "flags" in inspect.signature(get_sweep).parameters
+        sweep = get_sweep(flags=dict(flags)) if takes_flags else get_sweep()
         single = isinstance(sweep, Mapping) or not isinstance(sweep, Iterable)
         grids = [sweep] if single else list(itertools.islice(sweep, MAX_POINTS + 1))
         require(

@@ -10,12 +10,12 @@ from softmax_lab.errors import require, unknown
 from softmax_lab.studies import figures, report_tables, tables
 from softmax_lab.studies.baseline import Comparison, compare
 from softmax_lab.studies.estimates import SOLVED, is_accuracy
-from softmax_lab.studies.groups import Group, Run, group_runs, read_runs
+from softmax_lab.studies.groups import Group, Run, find_runs, group_runs
 from softmax_lab.studies.labels import PROBLEM_KEYS, shared_settings
 from softmax_lab.training.run_folder import RunFolder, replace_file
 
 _SCORES = (
-    "Each figure is the mean over n seeds, with its 95% interval (Student's t, cut to the range of "
+    "Each number is the mean over n seeds, with its 95% interval (Student's t, cut to the range of "
     "the metric). Seeds that diverged or are unfinished are left out."
 )
 _ACCURACIES = f" After an accuracy come its worst seed, and the seeds that reach {SOLVED}."
@@ -64,7 +64,7 @@ def write_report(
     if format not in figures.FORMATS:
         raise unknown("format", format, figures.FORMATS)
     root = RunFolder.at(folder).path
-    runs, unread = read_runs(root)
+    runs, unread = find_runs(root)
     groups, repeats = group_runs(runs)
     # Rows are compared within a problem, so those of one problem stand together.
     groups.sort(key=lambda group: [str(group.settings.get(key, "")) for key in PROBLEM_KEYS])

@@ -47,7 +47,7 @@ def validate(points: Sequence[Point], workdir: Path, room: DeviceMemory | None) 
                 folder = RunFolder(workdir / point.name)
                 statuses[point.name] = _check(point.settings, folder, room, checked)
         except InputError as error:
-            raise InputError(f"In the point {point.name}: {error}") from error
+            raise InputError(f"In the run {point.name}: {error}") from error
     return statuses
 
 

@@ -47,11 +47,13 @@ TASKS: Registry[Task] = Registry(
             "softmax_lab.tasks.formal.settings:FormalSettings",
             "softmax_lab.tasks.formal.classification:build",
             "softmax_lab.tasks.formal.classifier_models:MODELS",
+            "softmax_lab.tasks.formal.loaded:LanguageClassifier",
         ),
         "scratchpad": TaskType(
             "softmax_lab.tasks.formal.scratchpad:ScratchpadSettings",
             "softmax_lab.tasks.formal.scratchpad:build",
             "softmax_lab.tasks.formal.scratchpad:MODELS",
+            "softmax_lab.tasks.formal.loaded:ScratchpadWriter",
         ),
         "translation": TaskType(
             "softmax_lab.tasks.translation:TranslationSettings",
@@ -63,6 +65,7 @@ TASKS: Registry[Task] = Registry(
             "softmax_lab.tasks.sequences.task:SequenceSettings",
             "softmax_lab.tasks.sequences.task:build",
             "softmax_lab.tasks.sequences.networks:MODELS",
+            "softmax_lab.tasks.sequences.loaded:SequenceModel",
         ),
         "next_item": TaskType(
             "softmax_lab.tasks.next_item.settings:NextItemSettings",
@@ -89,11 +92,11 @@ def register_task(
             each needs a default.
         build: Returns the `Task`. It is given those of `settings`, `model` (what the constructor
             that `settings.model` names returns) and `history` that it has parameters for.
-        load: `saved -> a trained model`, from a run's `saved.settings` and `saved.params`. The
-            command `generate` calls that model's `generate(prompt)`, with those of `length`,
-            `temperature` and `seed` that it has parameters for, and with `top_k`, `top_p` and
-            `shortlist` if they are given. `evaluate --text` calls its `evaluate_text(path)`, for a
-            dict of metrics, with `encoding` if that flag is given.
+        load: `saved -> a trained model`, from a run's `saved.settings` and `saved.params`.
+            `load_model` returns that model. The command `generate` calls its `generate(prompt)`,
+            with those of `length`, `temperature` and `seed` that it has parameters for, and with
+            `top_k`, `top_p` and `shortlist` if they are given. `evaluate --text` calls its
+            `evaluate_text(path)`, for a dict of metrics, with `encoding` if that flag is given.
     """
     require(
         isinstance(settings, type)

@@ -11,7 +11,7 @@ class HeadWorkload(NamedTuple):
 
     Attributes:
         head: The call string of the config's own head.
-        tokens: How many hidden vectors there are.
+        tokens: How many hidden states there are.
         dim: Their width.
         vocabulary: Reads the corpus, for the words that the head predicts.
     """

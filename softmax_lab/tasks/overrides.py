@@ -13,7 +13,16 @@ from softmax_lab.tasks.config import flatten, read_settings
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import Params
 
-KEYS = ("context", "dtype", "remat", "microbatches", "attention", "model")
+KEYS = (
+    "context",
+    "dtype",
+    "remat",
+    "microbatches",
+    "attention",
+    "model",
+    "test_length",
+    "test_strings",
+)
 """The config keys that act on a model after its training, with all that lies under them."""
 _LEARNT = ("scaling", "normalizer")
 """A layer names what it learns of these variants `KIND_OPTION`; see `models.learnt_options`."""
@@ -26,7 +35,8 @@ def changed_settings(settings: Settings, overrides: Mapping[str, Any]) -> Settin
         require(
             key.partition(".")[0] in KEYS,
             f"{key} cannot be changed in a trained model. These can: context, dtype, remat, "
-            "microbatches, attention.scaling, attention.normalizer and the options under model.",
+            "microbatches, test_length, test_strings, attention.scaling, attention.normalizer and "
+            "the options under model.",
         )
     changed = read_settings(dataclasses.asdict(settings), overrides)
     if changed.model == settings.model:

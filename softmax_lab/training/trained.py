@@ -80,8 +80,9 @@ def load_model(
     overrides: Mapping[str, Any] | None = None,
     *,
     checkpoint: str | None = None,
+    replica: int | None = None,
 ) -> Any:
-    """A trained language model or recommender, ready to use. No code of its own is run.
+    """A trained model of any task, ready to use. No code in its folder is run.
 
     Args:
         source: A run folder, a Hugging Face folder of safetensors, or a model's name on that hub.
@@ -91,6 +92,7 @@ def load_model(
             `microbatches`, `attention.*` and the options under `model` that have no weights.
         checkpoint: For a run folder, `last`, or `best` for its best validation score. By default a
             recommender takes its best, and any other model its last.
+        replica: For a run that trained several seeds at once, which of them. By default the first.
 
     Raises:
         ValueError: If there is no such model, or it needs something that is not implemented.
@@ -102,15 +104,29 @@ def load_model(
     folder = RunFolder.at(source).path
     if os.path.exists(folder / "summary.json"):  # noqa: PTH110 (never raises)
         saved = open_run(source, checkpoint)
-        if saved.settings.task == "next_item":
-            return tasks.load(overridden(saved, overrides))
-        restoring.settings(saved)  # It refuses a run of another task.
     else:
         require(
             checkpoint in ("last", None), f"{source} is no run, so it has no checkpoint to choose."
         )
         saved = pretrained.as_run(source)
-    return LoadedModel(LanguageModel.from_run(overridden(saved, overrides)))
+    saved = overridden(saved, overrides)
+    model = tasks.load(saved if replica is None else _only_replica(saved, replica))
+    require(
+        model is not None,
+        f"The task {saved.settings.task} has no model to load. Give register_task a `load`.",
+    )
+    return LoadedModel(model) if isinstance(model, LanguageModel) else model
+
+
+def _only_replica(saved: SavedRun, replica: int) -> SavedRun:
+    count = getattr(saved.settings, "replicas", None)
+    require(count, f"The task {saved.settings.task} has no replicas.")
+    require(
+        replica in range(count or 0),
+        f"The run has {count} replicas, counted from 0, not {replica!r}.",
+    )
+    params = jax.tree.map(lambda leaf: leaf[replica : replica + 1], saved.params)
+    return dataclasses.replace(saved, params=params)
 
 
 def overridden(saved: SavedRun, overrides: Mapping[str, Any] | None) -> SavedRun:

@@ -254,7 +254,7 @@ def test_junk_in_the_rows_of_words_that_are_ruled_out_changes_no_sampled_loss(na
 
 
 def shifted(name, where, shift):
-    """Parameters and hidden vectors whose logits all have `shift` added, exactly."""
+    """Parameters and hidden states whose logits all have `shift` added, exactly."""
     _, _, params, hidden, *_ = case_of(name)
     if where == "bias":  # Near 1e8, float32 has only multiples of 8.
         return with_biases(params, lambda bias: 8 * (bias > 0.8) + shift), hidden

@@ -31,7 +31,7 @@ def fit(head, vectors, rate, batches):
 
 
 def train(head, truth, steps, rate, *, batch=64, compiler_options=None):
-    """Fits the head and one hidden vector for each context to draws from `truth[context]`."""
+    """Fits the head and one hidden state for each context to draws from `truth[context]`."""
     rng = np.random.default_rng(0)
     contexts = rng.integers(len(truth), size=(steps, batch))
     targets = (rng.random((steps, batch, 1)) > truth.cumsum(axis=1)[contexts]).sum(axis=2)

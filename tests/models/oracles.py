@@ -31,7 +31,7 @@ def sigmoid(x):
 
 
 def transformer(a, params, x):
-    """The hidden vectors. It reads only the parameters that the options call for."""
+    """The hidden states. It reads only the parameters that the options call for."""
     length = x.shape[1]
     behind = np.arange(length)[:, None] - np.arange(length)
 

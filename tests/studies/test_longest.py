@@ -7,7 +7,7 @@ import pytest
 from softmax_lab.cli.main import execute, parse
 from softmax_lab.errors import InputError
 from softmax_lab.studies import longest
-from softmax_lab.studies.groups import read_runs
+from softmax_lab.studies.groups import find_runs
 from softmax_lab.studies.longest_report import write_longest
 from softmax_lab.studies.points import read_points
 from tests.studies.test_report import write_run
@@ -27,7 +27,7 @@ def write(folder, curve, *, scaling="sqrt_d", task="recall", bits=None, diverged
 
 
 def table(folder):
-    return longest.table(longest.cells(read_runs(folder)[0]))
+    return longest.table(longest.cells(find_runs(folder)[0]))
 
 
 def test_a_variant_holds_until_half_of_its_seeds_first_fail(tmp_path):
@@ -38,10 +38,31 @@ def test_a_variant_holds_until_half_of_its_seeds_first_fail(tmp_path):
     assert table(tmp_path) == [
         ["Variant", "copy", "recall"],
         ["log_n", "not run", "10"],
-        ["sqrt_d", "none", "100"],
+        ["sqrt_d", "not learnt", "100"],
         ["sqrt_d, model=lstm", "not run", "1,000"],
         ["Shortest tested", "10", "10"],
         ["Longest tested", "10", "1,000"],
+    ]
+
+
+def test_a_variant_that_missed_its_training_length_is_given_no_reach(tmp_path):
+    write(tmp_path / "a", {10: [0.98, 0.98, 1], 100: [0.95] * 3})
+    assert table(tmp_path)[1] == ["sqrt_d", "not learnt"]
+
+
+def test_a_variant_has_one_row_whatever_each_task_gives_it_and_a_task_shows_its_options(tmp_path):
+    for name, (task, scaling) in enumerate(
+        [("copy(subsets=True)", "mine(a=1)"), ("recall", "mine(a=2)"), ("recall", "sqrt_d")]
+    ):
+        variants = {"attention.scaling": scaling, "generator": task}
+        config = variants | {"learning_rate": 0.1}
+        entries = {"replicas": {"valid/bits": [1]}, "curves": {longest.CURVE: {10: [1]}}}
+        write_run(
+            tmp_path / str(name), config=config, variants=variants, diverged_replicas=[], **entries
+        )
+    assert table(tmp_path)[:2] == [
+        ["Variant", "copy(subsets=True)", "recall"],
+        ["mine", "10", "10"],
     ]
 
 

@@ -54,7 +54,7 @@ def test_get_sweep_gives_lists_and_grids_and_flags_replace_its_axes(tmp_path):
         (["data.source=(a.txt, b.txt)"], "double quotes"),
         (["seed=(1,)", "seed=(2,)"], "twice"),
         (["steps=(1, 2)"], "both --grid and --config.steps"),
-        (["seed=(0, -1)"], "In the point seed=-1: seed must be at least 0"),
+        (["seed=(0, -1)"], "In the run seed=-1: seed must be at least 0"),
     ],
 )
 def test_a_bad_grid_is_refused(grids, message):

@@ -12,9 +12,10 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy import stats
 
+import softmax_lab
 from softmax_lab.errors import InputError
 from softmax_lab.studies import figures, plots, tables
-from softmax_lab.studies.groups import group_runs, read_runs, telling_keys
+from softmax_lab.studies.groups import find_runs, group_runs, telling_keys
 from softmax_lab.studies.report import write_report
 from softmax_lab.training.run_folder import RunFolder
 from tests.toy_task import edit
@@ -48,6 +49,17 @@ def read_csv(folder):
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr(figures, "draw_all", lambda groups, folder, format: [])
+
+
+def test_read_runs_gives_a_flat_record_for_each_seed_and_replica(tmp_path):
+    write_run(tmp_path / "a", 2.0, head="sampled(n=64)", config={"seed": 7})
+    scores = {"replicas": {"test/perplexity": [3, 4]}, "diverged_replicas": [1], "curves": {}}
+    write_run(tmp_path / "b", config={"replicas": 2}, **scores)
+    alone, sound, lost = softmax_lab.read_runs(str(tmp_path))
+    wanted = {"run": "a", "seed": 7, "head": "sampled", "head.n": 64, "test/perplexity@100": 18}
+    assert wanted.items() <= alone.items()
+    assert (sound["replica"], sound["status"], sound["test/perplexity"]) == (0, "finished", 3)
+    assert lost["status"] == "diverged" and np.isnan(lost["test/perplexity"])
 
 
 def test_groups_get_means_intervals_figures_and_a_list_of_what_is_missing(tmp_path):
@@ -87,7 +99,7 @@ def test_groups_get_means_intervals_figures_and_a_list_of_what_is_missing(tmp_pa
     assert len(pictures) == 4
     assert all(np.asarray(Image.open(tmp_path / name)).std() > 0 for name in pictures)
 
-    group = group_runs(read_runs(tmp_path)[0])[0][0]
+    group = group_runs(find_runs(tmp_path)[0])[0][0]
     step, seconds, loss = group.histories()["train/loss"][1]
     assert (step, seconds, loss.mean) == pytest.approx((20, 20 * found[0], found[0] / 20))
     assert group.curve("test/perplexity_by_rank")[100].mean == pytest.approx(9 * found[0])
@@ -133,7 +145,7 @@ def test_links_to_runs_are_followed_once(tmp_path):
     (tmp_path / "chosen").mkdir()
     for name, target in {"a": "elsewhere", "b": "elsewhere", "loop": "chosen"}.items():
         (tmp_path / "chosen" / name).symlink_to(tmp_path / target)
-    assert [run.name for run in read_runs(tmp_path / "chosen")[0]] == ["a"]
+    assert [run.name for run in find_runs(tmp_path / "chosen")[0]] == ["a"]
 
 
 def test_labels_leave_out_arguments_that_follow_from_the_name(tmp_path):
@@ -141,7 +153,7 @@ def test_labels_leave_out_arguments_that_follow_from_the_name(tmp_path):
     filled |= {f"tree(arity={arity})": f"tree(arity={arity}, size=1)" for arity in (2, 8)}
     for head, whole in filled.items():
         write_run(tmp_path / head, head=head, variants={"head": whole})
-    assert telling_keys(group_runs(read_runs(tmp_path)[0])[0]) == ["head", "head.arity"]
+    assert telling_keys(group_runs(find_runs(tmp_path)[0])[0]) == ["head", "head.arity"]
 
 
 @pytest.mark.parametrize("name", ["report.md", "report.csv", "quality_by_speed.png"])
@@ -236,7 +248,7 @@ def test_a_run_that_was_extended_is_not_pooled_with_a_fresh_one(tmp_path):
     filled = {"head": "full", "schedule": "cosine(floor=0.1)"}
     for seed, horizon in enumerate((10, 20)):
         write_run(tmp_path / str(seed), config={"seed": seed}, variants=filled, horizon=horizon)
-    groups, _ = group_runs(read_runs(tmp_path)[0])
+    groups, _ = group_runs(find_runs(tmp_path)[0])
     assert len(groups) == 2 and telling_keys(groups) == ["horizon"]
 
 
@@ -244,7 +256,7 @@ def test_a_label_keeps_an_argument_that_is_not_the_default(tmp_path):
     write_run(tmp_path / "a")
     filled = {"head": "sampled(num_samples=64, proposal=unigram)"}
     write_run(tmp_path / "b", head="sampled(num_samples=64)", variants=filled)
-    assert telling_keys(group_runs(read_runs(tmp_path)[0])[0]) == ["head", "head.num_samples"]
+    assert telling_keys(group_runs(find_runs(tmp_path)[0])[0]) == ["head", "head.num_samples"]
 
 
 def test_an_infinite_perplexity_is_a_result(tmp_path):

@@ -13,7 +13,7 @@ from softmax_lab.cli import report as command
 from softmax_lab.errors import InputError
 from softmax_lab.studies import plots, tables
 from softmax_lab.studies.estimates import estimate, range_of
-from softmax_lab.studies.groups import group_runs, read_runs
+from softmax_lab.studies.groups import find_runs, group_runs
 from softmax_lab.studies.labels import panels_and_labels
 from softmax_lab.studies.report import write_report
 from tests.studies.test_report import no_figures, read_csv, write_run
@@ -158,7 +158,7 @@ def test_latex_moves_the_settings_that_follow_from_the_language_below_the_table(
 def test_each_sequence_task_gets_a_panel_of_its_own(tmp_path):
     for generator, head in itertools.product(("copy", "recall"), ("full", "tree")):
         write_run(tmp_path / f"{generator}_{head}", head=head, config={"generator": generator})
-    names = panels_and_labels(group_runs(read_runs(tmp_path)[0])[0])
+    names = panels_and_labels(group_runs(find_runs(tmp_path)[0])[0])
     titles = ("generator=copy", "generator=recall")
     assert sorted(names) == list(itertools.product(titles, ("full", "tree")))
 
@@ -183,14 +183,26 @@ def test_latex_gets_no_command_from_a_user_s_text():
     )
 
 
-def test_equal_curves_stay_apart_on_an_axis_that_ends_at_1_over_a_legend_that_fits():
+def test_points_stand_at_their_true_places_with_bands_and_guides_over_a_legend_that_fits():
     line = {10: estimate([1, 1]), 100: estimate([1, 0.55, 1], (0, 1))}
     names = [("", f"a_long_name_of_a_variant(with_an_argument={i}, " * 2) for i in range(5)]
-    figure = plots.figure([plots.Plot("length", "test/accuracy", [line] * 5, log_x=True)], names)
+    guides = {"train_lengths": {0: 10}, "chances": {0: 0.5}}
+    plot = plots.Plot("length", "test/accuracy", [line] * 5, log_x=True, **guides)
+    figure = plots.figure([plot], names)
     figure.draw_without_rendering()
     (axes,), legend = figure.axes, figure.legends[0].get_window_extent()
-    places = sorted(own.get_transform().transform((10, 1))[0] for own in axes.lines)
-    assert np.diff(places).min() > 4 and 1 < axes.get_ylim()[1] < 1.04
+    *curves, train_length, chance = axes.lines
+    places = [own.get_transform().transform((10, 1)) for own in curves]
+    np.testing.assert_allclose(places, [axes.transData.transform((10, 1))] * 5)
+    assert (train_length.get_xdata()[0], chance.get_ydata()[0]) == (10, 0.5)
+    band = axes.collections[0].get_paths()[0].vertices[:, 1]
+    assert (band.min(), band.max()) == (0.55, 1) and axes.get_ylabel() == "Test accuracy"
+    assert axes.get_ylim()[0] < 0.5 and 1 < axes.get_ylim()[1] < 1.04
+    drawn, listed = (
+        [(own.get_color(), own.get_marker()) for own in lines[:5]]
+        for lines in (curves, figure.legends[0].get_lines())
+    )
+    assert drawn == listed and len(set(drawn)) == 5
     assert legend.x0 >= 0 and legend.x1 <= figure.bbox.x1 and legend.y1 < axes.get_tightbbox().y0
 
 
@@ -200,6 +212,6 @@ def test_many_groups_get_panels_and_short_labels_that_tell_them_apart(tmp_path):
         write_run(
             tmp_path / str(name), head=head, config={"data": {"source": source}, "rate": rate}
         )
-    names = panels_and_labels(group_runs(read_runs(tmp_path)[0])[0])
+    names = panels_and_labels(group_runs(find_runs(tmp_path)[0])[0])
     assert len(set(names)) == 28 and len({title for title, _ in names}) == 4
     assert names[-1] == ("data.source=b/y, head=tree", "rate=7")

@@ -60,7 +60,7 @@ def test_only_the_time_limit_requeues(tmp_path, calls, signal, progress, expecte
 def test_a_sweep_is_submitted_as_one_array_of_frozen_configs(tmp_path, calls, capsys):
     flags = ["--grid=seed=(0, 1, 2)", "--slurm", "--parallel=2", "--sbatch=--time=5 -p short"]
     assert execute(parse(toy_task.command("sweep", tmp_path / "5%j", *flags))) == 0
-    assert "Submitted 3 of 3 points as the job array 42." in capsys.readouterr().out
+    assert "Submitted 3 of 3 runs as the job array 42." in capsys.readouterr().out
     output = f"--output={tmp_path}/5%%j/slurm-%A.log"
     assert calls.read_text() == f"sbatch --parsable {output} --time=5 -p short sweep.sbatch\n"
     script = (tmp_path / "5%j" / "sweep.sbatch").read_text()

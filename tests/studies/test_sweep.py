@@ -42,10 +42,10 @@ def sweep(workdir, *flags):
 @pytest.mark.parametrize(
     ("grid", "message"),
     [
-        ("optimizer=(sgd, adan)", "In the point optimizer=adan: Unknown optimizer"),
+        ("optimizer=(sgd, adan)", "In the run optimizer=adan: Unknown optimizer"),
         ("schedule.warmup=(0.1, 10)", "warmup is a fraction"),
         ("devices=(1, 3)", "does not divide evenly"),
-        ("model.width=(3, 1e30)", "In the point model.width=1e+30: model.width=1e+30 is too large"),
+        ("model.width=(3, 1e30)", "In the run model.width=1e+30: model.width=1e+30 is too large"),
         ("model.width=(3, 1e8)", "its state takes 9.6 GB, of 1.0 GB"),
     ],
 )

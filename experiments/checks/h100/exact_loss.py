@@ -25,7 +25,7 @@ OTHER_MODELS = {
     "GPT-2": (8192, 50_257, 768),
 }
 PRODUCT = 2 * TOKENS * WORDS * DIM
-"""The operations in one product of the hidden vectors with the table."""
+"""The operations in one product of the hidden states with the table."""
 TABLE_MB = 2 * WORDS * DIM / 1e6
 OPTIONS = {"soft_cap": 30.0, "z_loss": 1e-4, "label_smoothing": 0.1}
 Loss = Callable[..., Any]
@@ -151,6 +151,26 @@ EIGHT_CARDS: dict[str, Callable[[], Program]] = {
 }
 
 
+def draw(table: dict[str, list[Any]]) -> None:
+    """The README's picture: time and memory beside optax's, from the rows of the first table."""
+    default = table["`linear_cross_entropy`"]
+    lean = table.get("With `max_memory=300_000_000`", default)
+    names = ["optax", "softmax_lab", "softmax_lab,\nmax_memory=300 MB"]
+    figure, panels = recording.panels(1, 2, sharey=True)
+    figure.set_size_inches(8, 2.1)
+    for axes, title, column in zip(
+        panels, ("Time, ms (modelled)", "Temporary memory, MB (compiled)"), (0, 3), strict=True
+    ):
+        cells = [default[column + 1], default[column], lean[column]]
+        values = [float(cell.replace(",", "")) for cell in cells]
+        bars = axes.barh(names, values, color=["0.65", "C0", "C0"])
+        axes.bar_label(bars, cells, padding=3)
+        axes.set(title=title, xticks=[], xlim=(0, 1.2 * max(values)), ylim=(2.6, -0.6))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        axes.grid(False)
+    recording.save_figure("exact_loss", figure)
+
+
 def main() -> None:
     header, broken = ["", "Modelled ms", "optax's", "Ratio", "Temporary MB", "optax's", "Syncs"], []
 
@@ -165,6 +185,7 @@ def main() -> None:
         ms, memory = time_model.milliseconds(own), f"{own.temporary_mb:,.0f}"
         rows.append([f"`{function.__name__}`", f"{ms:.1f}", "", "", memory, "", own.waits])
     recording.publish_table("h100_loss", header, rows)
+    draw({row[0]: row[1:] for row in rows})
 
     rows = [
         row(f"{name}: " + " × ".join(f"{n:,}" for n in shape), Case(ours(), 1.05), shape)

@@ -29,7 +29,7 @@ def loss_and_grads(head: heads.Head, params: Any, hidden: Any, targets: Any, key
 
 
 def program(name: str, dtype: str) -> Program:
-    """The head with its defaults and Zipf counts, on bfloat16 hidden vectors."""
+    """The head with its defaults and Zipf counts, on bfloat16 hidden states."""
     words = [f"w{rank}" for rank in range(WORDS)] if name in ("cnn", "char_lstm") else None
     head = heads.make(name, counts=1 / np.arange(1, WORDS + 1), dim=DIM, words=words)
     key = jax.random.key(0)

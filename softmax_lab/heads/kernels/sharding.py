@@ -189,7 +189,7 @@ def _read_placement(mesh: AbstractMesh, arguments: Mapping[str, Any]) -> Placeme
     vocab = tuple(axis for axis in given if axis not in manual)
     require(
         not vocab or not in_type or set(in_type) <= set(vocab),
-        f"vocab_axis is {given}, but the table's words are split over {in_type}.",
+        f"vocab_axis is {given}, but the vocabulary is sharded over {in_type}.",
     )
     if not given:
         vocab = in_type or ((VOCAB_AXIS,) if VOCAB_AXIS in mesh.auto_axes else ())

@@ -1,7 +1,7 @@
-"""Approximate prediction from a trained table: preview every word, then score the best exactly.
+"""Approximate prediction from a trained matrix: preview every token, then score the best exactly.
 
-SVD-softmax (Shim et al., 2017) previews along the table's leading singular directions. That
-underrates the very words that fit a query best, since they also agree with it in the directions
+SVD-softmax (Shim et al., 2017) previews along the matrix's leading singular directions. That
+underrates the very tokens that fit a query best, since they also agree with it in the directions
 that were dropped. So here only a few directions are kept whole, and each other one keeps its sign:
 
     z_w ≈ offset_w + leading_w · x[:rank] + scale_w · signs_w · x[rank:],   x = basis (h − mean)
@@ -45,22 +45,22 @@ Square = Float[Array, "dim dim"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shortlist:
-    """An approximate index over a table, made by `shortlist`. It is a pytree.
+    """An approximate index over an embedding matrix, made by `shortlist`. It is a pytree.
 
-    It does not hold the table, and is of no use once the table has changed. Its preview has V′
-    words: the table's V, and a few of padding. The arrays' layout may change between releases, so
+    It does not hold the matrix, and is of no use once the matrix has changed. Its preview has V′
+    entries: the matrix's V, and a few of padding. Its layout may change between releases, so
     build one anew and do not store it.
 
     Attributes:
-        candidates: How many words are scored exactly for each query.
+        candidates: How many tokens are scored exactly for each query.
         vocab_size: V.
-        mean: The typical hidden vector, `[d]`.
-        basis: Takes a centred hidden vector to the preview's coordinates, `[d, d]`.
-        leading: The words' first coordinates, `[rank, V′]`.
+        mean: The typical hidden state, `[d]`.
+        basis: Takes a centred hidden state to the preview's coordinates, `[d, d]`.
+        leading: The tokens' first coordinates, `[rank, V′]`.
         signs: The signs of their other coordinates, packed into 32-bit columns, or None.
-        scales: What a sign stands for in each word, `[V′]`, or None.
-        offsets: Each word's logit at `mean`, up to a constant, `[V′]`.
-        bias: The table's bias, `[V]`, or None.
+        scales: What a sign stands for in each token, `[V′]`, or None.
+        offsets: Each token's logit at `mean`, up to a constant, `[V′]`.
+        bias: The matrix's bias, `[V]`, or None.
     """
 
     candidates: int = dataclasses.field(metadata={"static": True})
@@ -82,15 +82,15 @@ class Shortlist:
         """`(logits, ids)` of the best k candidates, best first.
 
         The logits are exactly `hidden·W + bias`, in at least float32, and are not normalised. What
-        is approximate is the list: a word whose preview is poor may be missing from it.
+        is approximate is the list: a token whose preview is poor may be missing from it.
 
         Args:
-            embedding: The table that the index was made from, `[V, d]`.
+            embedding: The matrix that the index was made from, `[V, d]`.
             hidden: `[..., d]`.
             k: From 1 to `candidates`, and static under `jit`.
 
         Returns:
-            Two arrays `[..., k]`. Where a bias of −∞ leaves fewer than k words, the rest are
+            Two arrays `[..., k]`. Where a bias of −∞ leaves fewer than k tokens, the rest are
             `(-inf, -1)`.
         """
         require(
@@ -108,16 +108,17 @@ def shortlist(
     rank: Annotated[Values, ""] | None = None,
     candidates: Annotated[Values, ""] | None = None,
 ) -> Shortlist:
-    """An approximate index that finds a trained table's best words without reading most of it.
+    """An approximate index that finds a trained matrix's best tokens without reading most of it.
 
     Args:
         embedding: `[V, d]`.
-        hidden: A few thousand hidden vectors `[..., d]`, like those that will be asked about.
-        bias: `[V]`. An entry of −∞ bans its word, whose row may then hold anything.
+        hidden: A few thousand hidden states `[..., d]`, like those that will be asked about.
+        bias: `[V]`. An entry of −∞ bans its token, whose row may then hold anything.
         rank: How many directions the preview keeps whole, from 1 to d. Each of the others keeps
-            one bit a word. The default is 16, or d / 48 if that is more.
-        candidates: How many words to score exactly. More miss the best word less often, and V or
-            more never do. The default is at least 256, and grows as the table narrows or lengthens.
+            one bit a token. The default is 16, or d / 48 if that is more.
+        candidates: How many tokens to score exactly. More miss the best token less often, and V or
+            more never do. The default is at least 256, and grows as the matrix narrows or
+            lengthens.
 
     >>> import numpy as np
     >>> table = np.random.default_rng(0).normal(size=(2000, 64))
@@ -138,7 +139,7 @@ def shortlist(
         candidates = max(256, words // 256, min(2**18 // dim, words // 8))
     require(
         isinstance(rank, numbers.Integral) and 1 <= int(rank) <= dim,
-        f"rank must be a whole number from 1 to the table's width, {dim}, not {rank}.",
+        f"rank must be a whole number from 1 to the width, {dim}, not {rank}.",
     )
     require(
         isinstance(candidates, numbers.Integral) and int(candidates) >= 1,
@@ -148,7 +149,7 @@ def shortlist(
     require(
         isinstance(is_finite, jax.core.Tracer) or bool(is_finite),
         "hidden or embedding holds a NaN or an infinity. Leave masked positions out of hidden, and "
-        "give the table's padding rows a bias of -inf.",
+        "give any padding rows a bias of -inf.",
     )
     return index
 
@@ -232,7 +233,7 @@ def _top_k(
     table, words, (dim,) = jnp.asarray(embedding), index.vocab_size, index.mean.shape
     require(
         table.shape == (words, dim),
-        f"embedding must be the shortlist's own table, of shape {(words, dim)}, not {table.shape}.",
+        f"embedding must be the shortlist's own, of shape {(words, dim)}, not {table.shape}.",
     )
     hidden = check_hidden(hidden, dim)
     shape = hidden.shape[:-1]

@@ -41,7 +41,7 @@ class Pretrained:
         config = Config(files.read_json(CONFIG))
         require(
             "task" not in config.values or "model_type" in config.values,
-            f"{files.source} is a run, not a public model. Use it with --workdir, or train on from "
+            f"{files.source} is a run, not a hub model. Use it with --workdir, or train on from "
             "it with init_from, while pretrained names the model that it began with.",
         )
         with _blaming(files):

@@ -16,24 +16,31 @@ from softmax_lab.formal.languages import LANGUAGES
 from softmax_lab.tasks.formal import classifier_models
 from softmax_lab.tasks.formal import length_generalization as shared
 from softmax_lab.tasks.formal.settings import FormalSettings
-from softmax_lab.tasks.formal.strings import from_files, from_language
+from softmax_lab.tasks.formal.strings import Strings, from_files, from_language
 from softmax_lab.tasks.model_setup import build_model, model_variants
 from softmax_lab.tasks.task import Evaluation, History, Params, Task
 
 
+def strings_and_model(settings: FormalSettings) -> tuple[Strings, Any]:
+    """The examples that the settings describe, and the classifier that reads them."""
+    strings = from_files(settings) if settings.data.source else from_language(settings)
+    check = functools.partial(
+        classifier_models.check,
+        alphabet=strings.alphabet,
+        length=_short_length(strings),
+        padded=strings.padded,
+    )
+    context = {"alphabet": strings.alphabet, "lengths": strings.lengths}
+    return strings, build_model(classifier_models.MODELS, settings, check=check, **context)
+
+
 def build(settings: FormalSettings, history: History) -> Task:
     """Binary cross-entropy on one logit for each string."""
-    strings = from_files(settings) if settings.data.source else from_language(settings)
-    models, alphabet, padded = classifier_models.MODELS, strings.alphabet, strings.padded
-    short = max(strings.lengths[0], padded)
-    check = functools.partial(
-        classifier_models.check, alphabet=alphabet, length=short, padded=padded
-    )
-    module = build_model(models, settings, check=check, alphabet=alphabet, lengths=strings.lengths)
+    strings, module = strings_and_model(settings)
     training = {"train": True} if "train" in inspect.signature(module.__call__).parameters else {}
 
     def init(key: Any) -> Params:
-        return classifier_models.init(module, key, short)["params"]
+        return classifier_models.init(module, key, _short_length(strings))["params"]
 
     def loss_and_grad(_: Any, params: Params, carry: Any, batch: Any, key: Any) -> Any:
         symbols, lengths, labels = batch
@@ -57,7 +64,8 @@ def build(settings: FormalSettings, history: History) -> Task:
         )
         return Evaluation(scalars | inspected, curves, images)
 
-    variants = model_variants(models, settings) | {"language": LANGUAGES.fill(settings.language)}
+    variants = model_variants(classifier_models.MODELS, settings)
+    variants |= {"language": LANGUAGES.fill(settings.language)}
     return Task(
         init=init,
         initial_params=shared.saved_start(settings, history, init),
@@ -71,8 +79,17 @@ def build(settings: FormalSettings, history: History) -> Task:
         replicas=settings.replicas,
         steps_per_call=max(1, 2000 // (settings.batch_size * math.ceil(strings.train_length + 1))),
         variants=variants | settings.attention.variants(),
-        facts={"vocab_size": len(alphabet), "alphabet": list(alphabet), **strings.facts},
+        facts={
+            "vocab_size": len(strings.alphabet),
+            "alphabet": list(strings.alphabet),
+            shared.CHANCE: 0.5,
+            **strings.facts,
+        },
     )
+
+
+def _short_length(strings: Strings) -> int:
+    return max(strings.lengths[0], strings.padded)
 
 
 def _scores(module: Any, params: Params, sets: dict[Any, Examples]) -> dict[Any, shared.Scores]:

@@ -21,6 +21,8 @@ MAX_TEST_SYMBOLS = 10**8
 INSPECTED_STRINGS = 8
 MAX_INSPECTED_LENGTH = 255
 """Attention is pictured on no more of a string than this, since that builds every score."""
+CHANCE = "chance_accuracy"
+"""The entry of `summary.json` that holds the accuracy of uniform guesses."""
 _INSPECTED_SCORES = 2**19
 _MOST_INSPECT_LENGTH = 8192
 
@@ -96,6 +98,11 @@ def over_replicas(evaluate_one: Callable[[Params], Evaluation], params: Params) 
     numbers = jax.device_get([(result.scalars, result.curves) for result in results])
     scalars, curves = jax.tree.map(lambda *values: np.array(values, np.float64), *numbers)
     return Evaluation(scalars, curves, jax.device_get(results[0].images), results[0].texts)
+
+
+def first_replica(params: Params) -> Params:
+    """The weights of a run's first replica."""
+    return jax.device_put(jax.tree.map(operator.itemgetter(0), params))
 
 
 def diagnose(module: Any, params: Params, *inputs: Any) -> tuple[dict, dict]:

@@ -71,10 +71,15 @@ class ScratchpadSettings(shared.LengthSettings):
     checkpoint_every: int = 1000
 
 
+def writer_of(settings: ScratchpadSettings) -> Writer:
+    """The model that the settings name."""
+    return build_model(MODELS, settings, check=_check, position_ids=settings.position_ids)
+
+
 def build(settings: ScratchpadSettings, history: History) -> Task:
     """Cross-entropy on the scratchpad in training, and greedy decoding in evaluation."""
     kind, width = settings.position_ids, settings.train_length
-    writer = build_model(MODELS, settings, check=_check, position_ids=kind)
+    writer = writer_of(settings)
     needed = scratchpad.ids_needed(kind, max(width, settings.test_length))
     require(
         needed <= writer.max_positions,

@@ -1,4 +1,4 @@
-"""Reads a text that grows, and gives the hidden vector after its newest token."""
+"""Reads a text that grows, and gives the hidden state after its newest token."""
 
 import functools
 from collections.abc import Callable

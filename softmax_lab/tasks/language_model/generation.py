@@ -116,14 +116,14 @@ def _batches(
 
 
 def shortlist(network: Network, params: Params, start: Text, context: int) -> Any:
-    """An index of the head's table, fitted to the hidden vectors of text that the model writes.
+    """An index of the head's table, fitted to the hidden states of text that the model writes.
 
     Its own text needs no corpus, and is the kind of text that the index will be asked about.
     """
     head = network.head
     require(
         isinstance(head, Full) and head.soft_cap is None,
-        "A shortlist needs a head that scores with one table and no soft_cap, such as full or "
+        "A shortlist needs a head that scores with one matrix and no soft_cap, such as full or "
         f"sampled. This model has head={head.spec}: generate without a shortlist.",
     )
     prompt, how = np.repeat(start, _TYPICAL_ROWS, axis=0), Sampling(length=_TYPICAL_LENGTH)
@@ -138,7 +138,7 @@ def shortlist(network: Network, params: Params, start: Text, context: int) -> An
 def _steps(
     network: Network, params: Params, prompt: Text, context: int, how: Sampling, index: Any
 ) -> Iterator[tuple[Float[Array, "rows dim"], Int[np.ndarray, " rows"]]]:
-    """Each step's hidden vectors, and the ids that were drawn from them."""
+    """Each step's hidden states, and the ids that were drawn from them."""
     text = np.pad(prompt.astype(np.int32), [(0, 0), (0, how.length)])
     read = decoding.reader(network, params, prompt, context=context, longest=text.shape[1] - 1)
     for place in range(prompt.shape[1], text.shape[1]):

@@ -12,8 +12,10 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
-from softmax_lab.errors import InputError, require
+from softmax_lab.errors import require
+from softmax_lab.ids import checked_rows
 from softmax_lab.meshes import spec_of, with_automatic_axes
+from softmax_lab.models.attention_maps import Maps
 from softmax_lab.tasks.language_model import export
 from softmax_lab.tasks.language_model.generation import Sampling
 from softmax_lab.tasks.language_model.inference import LanguageModel
@@ -30,9 +32,9 @@ class LoadedModel:
     Attributes:
         head: Its output layer, a `heads.Head`. With `head_params` and the vectors of `hidden`, it
             gives `log_prob`, `top_k` and the rest.
-        head_params: The head's parameters, a tied table included.
-        params: The weights as one pytree, `{"input": ..., "body": ..., "head": ...}`. A tied table
-            is there once, under `"input"`.
+        head_params: The head's parameters, a tied embedding matrix included.
+        params: The weights as one pytree, `{"input": ..., "body": ..., "head": ...}`. A tied
+            embedding matrix is there once, under `"input"`.
         context: The tokens that `generate` keeps in view: those of training, unless overridden.
     """
 
@@ -63,7 +65,7 @@ class LoadedModel:
             ids: Whole numbers, `[batch, length]`. Pad with −1, on either side. That changes
                 no other vector. Rows that are split over a mesh stay so.
         """
-        ids = _checked(ids, len(self._model.tokenizer))
+        ids = checked_rows(ids, len(self._model.tokenizer))
         length = ids.shape[1]
         # Each shape is compiled anew, so lengths are rounded up, by at most an eighth.
         step = max(_SHORTEST, (1 << length.bit_length()) // 16)
@@ -86,7 +88,7 @@ class LoadedModel:
             segment_ids: For packed rows, each token's sequence. Tokens see only their own run of
                 equal numbers, and its positions start from 0.
         """
-        ids = _checked(ids, len(self._model.tokenizer))
+        ids = checked_rows(ids, len(self._model.tokenizer))
         if segment_ids is not None:
             require(self._model.packs, "Only a transformer takes segment_ids.")
             segment_ids = jnp.asarray(segment_ids)
@@ -96,8 +98,14 @@ class LoadedModel:
             )
         return self._read(_whole, params, ids, segment_ids, 0)
 
+    def attention(self, tokens: Any) -> Maps:
+        """Every layer's attention weights, for ids `[batch, length]` that are padded with −1."""
+        return self._model.trained[0].attention(
+            self.params, checked_rows(tokens, len(self._model.tokenizer))
+        )
+
     def head_params_of(self, params: Params) -> Params:
-        """The parameters for the methods of `model.head`, a tied table included."""
+        """The parameters for the methods of `model.head`, a tied embedding matrix included."""
         return self._model.trained[0].head_params(params)
 
     def with_params(self, params: Params) -> "LoadedModel":
@@ -234,7 +242,7 @@ _whole = jax.jit(Network.hidden)
 def _read(
     forward: Any, extra: int, end: int, network: Network, params: Params, ids: Any, segments: Any
 ) -> Array:
-    """The hidden vectors of `ids`, which are read with `extra` tokens of padding after them."""
+    """The hidden states of `ids`, which are read with `extra` tokens of padding after them."""
     (rows, length), body = ids.shape, network.body
     xp: Any = jnp if isinstance(ids, jax.Array) else np
     order = xp.argsort(ids < 0, axis=1, stable=True)  # It moves all padding to the right.
@@ -246,20 +254,3 @@ def _read(
     ids = xp.pad(ids, [(0, 0), (body.history, extra)], constant_values=end)
     hidden = forward(network, params, ids, body.initial_carry(rows), segments)[0][:, :length]
     return jnp.take_along_axis(hidden, xp.argsort(order, axis=1)[..., None], 1)
-
-
-def _checked(ids: Any, size: int) -> Any:
-    try:
-        ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
-    except ValueError:
-        raise InputError("The rows of ids differ in length. Pad them with -1.") from None
-    require(
-        ids.ndim == 2 and ids.size and ids.dtype.kind in "iu",
-        f"ids must be whole numbers, [batch, length], and at least one; they are "
-        f"{ids.dtype}{list(ids.shape)}. For one text, give model.encode(text)[None].",
-    )
-    if not isinstance(ids, jax.core.Tracer):
-        with jax.ensure_compile_time_eval():  # The caller's `jit` may hold them as a constant.
-            largest = int(ids.max())
-        require(largest < size, f"Ids run up to {size - 1:,}, but one is {largest:,}.")
-    return ids.astype(np.int32)

@@ -14,7 +14,9 @@ from softmax_lab.data.packing import Rows
 from softmax_lab.errors import require
 from softmax_lab.heads.base import Head
 from softmax_lab.models import BODIES
+from softmax_lab.models.attention_maps import Maps, attention_maps
 from softmax_lab.models.body import Body, check_body
+from softmax_lab.models.causal_transformer import CausalTransformer
 from softmax_lab.models.inputs import INPUT_LAYERS, Embedding, InputLayer
 from softmax_lab.tasks.language_model.settings import LanguageModelSettings
 from softmax_lab.tasks.model_setup import build_model, model_variants
@@ -57,7 +59,7 @@ class Network:
     def hidden(
         self, params: Params, ids: Int[Array, "batch window"], carry: Any, segments: Any = None
     ) -> tuple[Float[Array, "batch length dim"], Any]:
-        """The hidden vectors without dropout, and the next carry."""
+        """The hidden states without dropout, and the next carry."""
         inputs, _ = self.input_layer.embed(params["input"], ids)
         return self.body.apply(
             {"params": params["body"]}, inputs, carry, train=False, **_packed(segments)
@@ -70,10 +72,19 @@ class Network:
         inputs = _embed(self.input_layer, params["input"], ids)
         return self.body.infer(params["body"], inputs, carry, **_packed(segments))
 
+    def attention(self, params: Params, ids: Any) -> Maps:
+        """Every layer's attention weights. Negative ids are padding."""
+        require(
+            isinstance(self.body, CausalTransformer),
+            "This model has no attention maps: it is not our transformer.",
+        )
+        inputs, real = _embed(self.input_layer, params["input"], ids), ids >= 0
+        return attention_maps(self.body, params["body"], inputs, (), real=real, is_query=real)
+
     def decode(
         self, params: Params, ids: Int[Array, "batch window"], carry: Any
     ) -> tuple[Float[Array, "batch 1 dim"], Any]:
-        """The hidden vector after one more token, and the next of the body's `decoding_carry`."""
+        """The hidden state after one more token, and the next of the body's `decoding_carry`."""
         inputs, _ = self.input_layer.embed(params["input"], ids)
         return self.body.apply({"params": params["body"]}, inputs, carry, method="decode")
 
@@ -145,7 +156,7 @@ def assemble(
     for key in filter(wanted.get, wanted):
         require(
             head.tieable,
-            f"{key} needs a head with one row for each word, such as full or sampled; "
+            f"{key} needs a head with one row for each token, such as full or sampled; "
             f"head={settings.head} has no such table.",
         )
         require(isinstance(layer, Embedding), f"{key} needs input_layer=embedding.")

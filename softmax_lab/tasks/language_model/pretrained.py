@@ -60,13 +60,13 @@ def inherit(
     """
     require(
         public.description.tied or not network.tied,
-        f"{public.files.source} has two different tables, so tie_embeddings would lose one.",
+        f"{public.files.source} has untied embeddings, so tie_embeddings would lose one.",
     )
 
     def read(weights: dict[str, Any]) -> Params:
         require(
             weights["input"] is weights["output"] or not network.tied,
-            f"{public.files.source} stores two different tables. Set tie_embeddings=False.",
+            f"{public.files.source} stores untied embeddings. Set tie_embeddings=False.",
         )
         params = _parts(weights, tied=network.tied)
         if network.unbiased:

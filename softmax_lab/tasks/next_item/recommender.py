@@ -11,6 +11,8 @@ from jaxtyping import Array
 
 from softmax_lab.errors import require
 from softmax_lab.heads.base import Head
+from softmax_lab.ids import checked_rows
+from softmax_lab.models.attention_maps import Maps
 from softmax_lab.models.causal_transformer import CausalTransformer
 from softmax_lab.models.inputs import Embedding
 from softmax_lab.tasks import stored_head
@@ -85,6 +87,10 @@ class Recommender:
                 : len(rows)
             ]
         return [[self.items[index] for index in own if index >= 0] for own in found.tolist()]
+
+    def attention(self, tokens: Any) -> Maps:
+        """Every layer's attention weights, for indices into `items` that are padded with −1."""
+        return self._network.attention(self._params, checked_rows(tokens, len(self.items)))
 
     def ranks(self, histories: Sequence[np.ndarray], targets: np.ndarray) -> np.ndarray:
         """How many items come before each target, not counting the others in its history."""

@@ -18,6 +18,8 @@ from softmax_lab.variants import Registry
 
 PAD = -1
 MAX_SYMBOLS = 2**20
+WRITE, READ, IGNORE = 2, 3, 4
+"""The tokens of `flip_flop` beside the bits 0 and 1."""
 
 
 def max_retrieval(
@@ -84,27 +86,98 @@ def recall(
 
 
 def copy(
-    key: PRNGKeyArray, length: int, *, train: bool = False, symbols: int = 32, shortest: int = 1
+    key: PRNGKeyArray,
+    length: int,
+    *,
+    train: bool = False,
+    symbols: int = 32,
+    shortest: int = 1,
+    subsets: bool = False,
 ) -> Example:
     """A string and a separator, to be followed by the string again. Only the whole copy counts.
 
-    A test's string has `length` symbols, and training has from `shortest` to `length`. The model
-    predicts each symbol from the true ones before it. All its predictions are right exactly when
-    greedy decoding would write the copy. The separator also opens the input, so that the first
-    symbol follows something, as the others do.
+    A test's string has `length` symbols, and training has from `shortest` to `length`. With
+    `subsets`, each training string uses only some of the symbols, so that short n-grams repeat in
+    it as they do in long strings. Tests use all the symbols.
     """
-    _require_alphabet("copy's symbols", symbols)
+    string = _string(key, length, train, symbols, shortest, subsets)
+    return _string_then_answer(string, string, symbols)
+
+
+def reverse(
+    key: PRNGKeyArray,
+    length: int,
+    *,
+    train: bool = False,
+    symbols: int = 32,
+    shortest: int = 1,
+    subsets: bool = False,
+) -> Example:
+    """A string and a separator, to be followed by the string backwards. See `copy`."""
+    string = _string(key, length, train, symbols, shortest, subsets)
+    return _string_then_answer(string, jnp.roll(string[::-1], -jnp.sum(string == PAD)), symbols)
+
+
+def flip_flop(key: PRNGKeyArray, length: int, *, ignore: float = 0.8) -> Example:
+    """Pairs of an instruction and a bit. A read is answered with the bit that was last written.
+
+    An instruction is "ignore" with the probability `ignore`, and otherwise a write or a read alike.
+    The first is a write and the last a read (Liu et al., 2023): https://arxiv.org/abs/2306.00946.
+    `length` counts tokens.
+    """
+    require(
+        length >= 4 and length % 2 == 0, f"flip_flop needs an even length from 4, not {length}."
+    )
+    require(0 <= ignore < 1, f"flip_flop's ignore must be at least 0 and below 1, not {ignore}.")
+    instruction_key, bit_key = jax.random.split(key)
+    pairs, chances = length // 2, jnp.array([(1 - ignore) / 2, (1 - ignore) / 2, ignore])
+    instructions = jax.random.choice(
+        instruction_key, jnp.array([WRITE, READ, IGNORE]), (pairs,), p=chances
+    )
+    instructions = instructions.at[0].set(WRITE).at[-1].set(READ)
+    bits = jax.random.randint(bit_key, (pairs,), 0, 2)
+    last_write = jax.lax.cummax(jnp.where(instructions == WRITE, jnp.arange(pairs), 0))
+    is_read = instructions == READ
+    bits = jnp.where(is_read, bits[last_write], bits)
+    return Example(
+        tokens=jnp.stack([instructions, bits], -1).ravel(),
+        targets=jnp.stack([jnp.where(is_read, bits, PAD), jnp.full(pairs, PAD)], -1).ravel(),
+        vocab_size=IGNORE + 1,
+        classes=2,
+    )
+
+
+def _string(
+    key: PRNGKeyArray, length: int, train: bool, symbols: int, shortest: int, subsets: bool
+) -> Integer[Array, " length"]:
+    """Uniform symbols, padded on the right. A subset's size is log-uniform, from 4 symbols up."""
+    _require_alphabet("The generator's symbols", symbols)
     string_key, length_key = jax.random.split(key)
     size = _drawn_count(length_key, "shortest", shortest, length) if train else length
-    string = jax.random.randint(string_key, (length,), 0, symbols)
-    string = jnp.where(jnp.arange(length) < size, string, PAD)
-    # The first string is padded on the left and its copy on the right, so no gap parts them.
+    if train and subsets:
+        count_key, subset_key, choice_key = jax.random.split(string_key, 3)
+        least, most = math.log(min(4, symbols)), math.log(symbols)
+        count = jnp.exp(jax.random.uniform(count_key, minval=least, maxval=most)).round()
+        choices = jax.random.randint(choice_key, (length,), 0, count.astype(jnp.int32))
+        string = jax.random.permutation(subset_key, symbols)[choices]
+    else:
+        string = jax.random.randint(string_key, (length,), 0, symbols)
+    return jnp.where(jnp.arange(length) < size, string, PAD)
+
+
+def _string_then_answer(string: Array, answer: Array, symbols: int) -> Example:
+    """The model predicts each symbol of the answer from the true ones before it.
+
+    All its predictions are right exactly when greedy decoding would write the answer. The separator
+    also opens the input, so that the first symbol follows something, as the others do.
+    """
+    # The string is padded on the left and the answer on the right, so no gap separates them.
     separator = jnp.array([symbols])
-    first = jnp.roll(jnp.concatenate([separator, string]), length - size)
-    written = jnp.where(string[1:] == PAD, PAD, string[:-1])
+    first = jnp.roll(jnp.concatenate([separator, string]), jnp.sum(string == PAD))
+    written = jnp.where(answer[1:] == PAD, PAD, answer[:-1])
     return Example(
         tokens=jnp.concatenate([first, separator, written]),
-        targets=string,
+        targets=answer,
         vocab_size=symbols + 1,
         classes=symbols,
         whole=True,
@@ -135,7 +208,13 @@ def _require_alphabet(name: str, size: int) -> None:
 
 GENERATORS: Registry[Example] = Registry(
     "generator",
-    {"max_retrieval": max_retrieval, "recall": recall, "copy": copy},
+    {
+        "max_retrieval": max_retrieval,
+        "recall": recall,
+        "copy": copy,
+        "reverse": reverse,
+        "flip_flop": flip_flop,
+    },
     context=("key", "length", "train"),
 )
 

@@ -62,12 +62,12 @@ class SequenceSettings(shared.LengthSettings):
         return sorted(lengths)
 
 
-def build(settings: SequenceSettings, history: History) -> Task:
-    """Cross-entropy on each answer."""
-    generator, lengths = settings.generator, settings.curve_lengths()
-    shapes = drawing.checked_shapes(generator, lengths, settings.train_length)
+def shapes_and_model(settings: SequenceSettings) -> tuple[dict[int, Example], Any]:
+    """By length, the shapes of one test example; and the model that reads them."""
+    lengths = settings.curve_lengths()
+    shapes = drawing.checked_shapes(settings.generator, lengths, settings.train_length)
     short = shapes[settings.train_length]
-    module = build_model(
+    return shapes, build_model(
         MODELS,
         settings,
         check=require_members,
@@ -75,6 +75,14 @@ def build(settings: SequenceSettings, history: History) -> Task:
         classes=short.classes,
         longest=max(example.tokens.size for example in shapes.values()),
     )
+
+
+def build(settings: SequenceSettings, history: History) -> Task:
+    """Cross-entropy on each answer."""
+    generator, lengths = settings.generator, settings.curve_lengths()
+    shapes, module = shapes_and_model(settings)
+    short = shapes[settings.train_length]
+    guesses = short.targets.size if short.whole else 1
 
     def init(key: PRNGKeyArray) -> Params:
         blank = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape), leaf.dtype), short)
@@ -139,7 +147,7 @@ def build(settings: SequenceSettings, history: History) -> Task:
         replicas=settings.replicas,
         steps_per_call=min(max(1, 10_000 // tokens), 10),
         variants=model_variants(MODELS, settings) | {"generator": GENERATORS.fill(generator)},
-        facts={"vocab_size": short.vocab_size},
+        facts={"vocab_size": short.vocab_size, shared.CHANCE: short.classes**-guesses},
     )
 
 

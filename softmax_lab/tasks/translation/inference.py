@@ -14,6 +14,9 @@ from softmax_lab.data.parallel import Pair, Sentence, to_sentence
 from softmax_lab.data.tokenizers import END
 from softmax_lab.data.vocabulary import Vocabulary
 from softmax_lab.errors import require
+from softmax_lab.ids import checked_rows
+from softmax_lab.models.attention_maps import Maps, attention_maps
+from softmax_lab.models.encoder_decoder import Packing
 from softmax_lab.tasks import stored_head
 from softmax_lab.tasks.task import Params, SavedRun, for_host
 from softmax_lab.tasks.translation import packing
@@ -82,6 +85,21 @@ class Translator:
         """The translation of each line of a text."""
         require(prompt.strip(), "Give the text to translate as --prompt=TEXT.")
         return "\n".join(self.translate(re.split("\r\n|\r|\n", prompt)))
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids of a source sentence, with its `<eos>`."""
+        sentence = to_sentence(text, self._settings.data.tokenizer, "The text")
+        return np.asarray(self._words.source.encode([*sentence, END]), np.int32)
+
+    def attention(self, tokens: Any) -> Maps:
+        """The encoder's attention weights, for source ids that are padded with −1."""
+        network, params = self._model
+        ids = checked_rows(tokens, len(self._words.source))
+        real, (source, _) = ids >= 0, network.source.embed(dict(params["source"]), ids)
+        layout = Packing(segments=real.astype(np.int32), positions=real.cumsum(1) - 1)
+        return attention_maps(
+            network.body, params["body"], source, layout, method="encode", is_query=real
+        )
 
     def search(self, sentences: Sequence[Sentence]) -> list[Sentence]:
         """`translate` on tokens. Sentences go in batches of like length, to compile few shapes."""

@@ -50,12 +50,23 @@ def test_first_is_learnt_and_each_seed_is_reported(tmp_path):
     events = b"".join(path.read_bytes() for path in tmp_path.rglob("events.out.*"))
     assert b"attention/layer_0/head_0" in events and b"PNG" in events
 
+    model = softmax_lab.load_model(tmp_path, replica=1)
+    tokens = np.array([model.encode("1001"), [0, 1, 1, -1]])
+    assert (model.logits(tokens) > 0).tolist() == [True, False]
+    maps = model.attention(tokens)  # CLS comes first.
+    np.testing.assert_allclose(maps.sum(-1)[:, 0, 0], [[1] * 5, [1] * 4 + [0]], atol=1e-6)
+    assert not maps[1, ..., 4].any()
+
 
 def test_the_scratchpad_is_learnt_and_carries_over_to_longer_strings(tmp_path):
     overrides = SMALL | {"replicas": 1, "test_length": 8, "steps": 400, "learning_rate": 0.01}
     overrides |= {"model": "transformer(width=32, ffn_width=32, max_positions=8)", "batch_size": 16}
     summary = softmax_lab.train(softmax_lab.load_config("parity_scratchpad", overrides), tmp_path)
     assert summary["metrics"]["test/accuracy"] == 1
+    model = softmax_lab.load_model(tmp_path)
+    assert model.write([[1, 0, 1]]).tolist() == [[1, 1, 0]]
+    # The position that writes parity i reads bit i.
+    assert model.attention([[1, 0, 1]])[0, 0, 0, 4:].argmax(-1).tolist() == [1, 2]
 
 
 def test_padding_past_the_learnt_positions_spoils_no_score(tmp_path):

@@ -65,6 +65,13 @@ def test_greedy_text_follows_the_exact_model_also_past_its_context(model, exact,
     assert model.generate(TEXT[:given], 40, temperature=0, stop=False) == model.decode(expected)
 
 
+def test_attention_maps_are_causal_and_unchanged_by_padding_on_either_side(model):
+    left, right = np.asarray(model.attention([[-1, 5, 6, 7], [5, 6, 7, -1]]))
+    np.testing.assert_allclose(left[..., 1:, 1:], right[..., :3, :3], atol=1e-5)
+    np.testing.assert_allclose(np.tril(right).sum(-1)[..., :3], 1, atol=1e-5)
+    assert not left[..., 0, :].any() and not left[..., 0].any()
+
+
 def test_a_prompt_of_several_chunks_fills_the_cache_to_its_very_end(folder, exact, monkeypatch):
     monkeypatch.setattr(decoding, "CHUNK", 12)
     loaded = LanguageModel.from_run(pretrained.as_run(folder))
@@ -159,7 +166,7 @@ def text(tmp_path_factory):
         ({"model": "lstm(width=8)"}, "its own body"),
         ({"model.layers": 1}, "do not fit"),
         ({"data.tokenizer": "bytes"}, "its own data.tokenizer"),
-        ({"tie_embeddings": True}, "two different tables"),
+        ({"tie_embeddings": True}, "untied embeddings"),
     ],
 )
 def test_settings_that_contradict_the_public_model_are_refused(

@@ -1,6 +1,7 @@
 """Each generator's targets, against a plain Python solution of the tokens that it drew."""
 
 import jax
+import numpy as np
 import pytest
 
 from softmax_lab.errors import InputError
@@ -38,15 +39,40 @@ def test_recall_asks_for_the_values_of_different_stored_keys(train, sizes):
     assert seen_sizes == sizes and set(drawn.tokens[:, 10]) == set(range(3, 10))
 
 
-@pytest.mark.parametrize(("train", "sizes"), [(True, {1, 2, 3, 4}), (False, {4})])
-def test_copy_asks_for_each_symbol_before_it_is_shown(train, sizes):
-    drawn = examples("copy", 4, train)
+@pytest.mark.parametrize(
+    ("name", "order", "train", "sizes"),
+    [("copy", 1, True, {1, 2, 3, 4}), ("copy", 1, False, {4}), ("reverse", -1, True, {1, 2, 3, 4})],
+)
+def test_each_symbol_of_the_answer_is_asked_for_before_it_is_shown(name, order, train, sizes):
+    drawn = examples(name, 4, train)
     for tokens, targets in zip(drawn.tokens.tolist(), drawn.targets.tolist(), strict=True):
         string = [symbol for symbol in targets if symbol >= 0]
         padding = [-1] * (4 - len(string))
-        assert tokens == [*padding, 32, *string, 32, *string[:-1], *padding]
+        assert tokens == [*padding, 32, *string[::order], 32, *string[:-1], *padding]
         assert targets == string + padding
     assert set((drawn.targets >= 0).sum(1)) == sizes and drawn.whole
+
+
+def test_subsets_shrink_the_alphabet_of_training_strings_only():
+    train, test = (examples("copy(shortest=300, subsets=True)", 300, x) for x in (True, False))
+    sizes = np.array([len(set(string)) for string in train.targets])
+    # The median of a log-uniform size from 4 to 32 is their geometric mean, 11.3.
+    assert sizes.min() == 4 and sizes.max() > 29 and 9 <= np.median(sizes) <= 13
+    assert set(train.targets[sizes < 8].flat) == set(range(32))
+    assert min(len(set(string)) for string in test.targets) >= 30
+
+
+def test_flip_flop_asks_for_the_last_written_bit_at_each_read():
+    drawn, (write, read, ignore) = examples("flip_flop", 64, False), (2, 3, 4)
+    for tokens, targets in zip(drawn.tokens.tolist(), drawn.targets.tolist(), strict=True):
+        memory, wanted = None, []
+        for instruction, bit in zip(tokens[::2], tokens[1::2], strict=True):
+            memory = bit if instruction == write else memory
+            assert instruction != read or bit == memory
+            wanted += [memory if instruction == read else -1, -1]
+        assert targets == wanted and tokens[0] == write and tokens[-2] == read
+    shares = [np.mean(drawn.tokens[:, 2:-2:2] == token) for token in (write, read, ignore)]
+    assert shares == pytest.approx([0.1, 0.1, 0.8], abs=0.015)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +82,7 @@ def test_copy_asks_for_each_symbol_before_it_is_shown(train, sizes):
         ("recall", [4], "at least 5"),
         ("max_retrieval", [4], "generator.shortest must be from 1 to 4"),
         ("copy(symbols=1)", [4], "from 2 to"),
+        ("flip_flop", [9], "an even length"),
     ],
 )
 def test_sizes_that_cannot_be_drawn_are_refused(generator, lengths, message):

@@ -12,8 +12,10 @@ import pytest
 import softmax_lab
 from softmax_lab import Example, tasks
 from softmax_lab.errors import InputError
+from softmax_lab.models.attention_maps import attention_maps
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.task import History
+from softmax_lab.training.trained import evaluate
 from tests.registries import restore_afterwards
 
 
@@ -37,6 +39,25 @@ def test_max_retrieval_is_learnt_and_each_seed_has_a_curve(tmp_path):
     assert list(curve.values())[-1] == summary["replicas"]["test/bits"]
     assert summary["variants"]["generator"] == "max_retrieval(classes=3, shortest=5)"
     assert 0 < summary["metrics"]["attention/layer_0/entropy"] < math.log(5)
+    assert summary["chance_accuracy"] == pytest.approx(1 / 3)
+
+    # The finished run is tested at a length that its config did not name as the longest.
+    shorter = evaluate(tmp_path, {"test_length": 5})
+    assert shorter["test/bits"] == pytest.approx(np.mean(curve["5"]))
+    records = softmax_lab.read_runs(tmp_path)
+    assert [record["test/bits@20"] for record in records] == curve["20"]
+
+    first, second = (softmax_lab.load_model(tmp_path, replica=index) for index in (None, 1))
+    drawn = second.examples(5, 64)
+    inputs = drawn.tokens, drawn.features
+    logits, maps = second.logits(*inputs), second.attention(*inputs)
+    assert np.mean(logits.argmax(-1) == drawn.targets) > 0.85
+    assert maps.shape == (64, 1, 1, 1, 5) and not np.allclose(logits, first.logits(*inputs))
+    assert np.mean(maps[:, 0, 0, 0].argmax(-1) == drawn.features[..., 0].argmax(-1)) > 0.8
+    with pytest.raises(InputError, match="has 2 replicas"):
+        softmax_lab.load_model(tmp_path, replica=2)
+    with pytest.raises(InputError, match="features of max_retrieval"):
+        second.attention(drawn.tokens)
 
 
 class Echo(nn.Module):
@@ -74,6 +95,19 @@ def test_the_transformer_sees_neither_padding_nor_later_tokens():
     left, right = jax.jit(module.apply, static_argnums=3)(variables, tokens, None, 6)
     np.testing.assert_allclose(left[2:5], right[:3], atol=1e-5)
     assert not np.allclose(left[5], right[3], atol=1e-3)
+
+
+def test_attention_maps_come_in_the_order_of_the_layers_and_ignore_padding():
+    call = "transformer(width=4, positions=none, window=2, global_layers=(1,))"
+    module = tasks.models("sequences").bind(call)(vocab_size=9, classes=3, longest=4)
+    tokens = jnp.array([[-1, 5, 6, 7]])
+    shapes = jax.eval_shape(lambda key: module.init(key, tokens, None, 1), jax.random.key(0))
+    params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), shapes["params"])
+    maps = attention_maps(module, params, tokens, None, 1, is_query=tokens >= 0)
+    # With weights of zero, each query spreads evenly over the keys that it sees.
+    shared = [[0, 0, 0, 0], [0, 1, 0, 0], [0, 1 / 2, 1 / 2, 0]]
+    wanted = [[*shared, [0, 0, 1 / 2, 1 / 2]], [*shared, [0, 1 / 3, 1 / 3, 1 / 3]]]
+    np.testing.assert_allclose(maps[0, :, 1], wanted, atol=1e-6)
 
 
 GOOD = Example(tokens=np.zeros(3, int), targets=np.zeros(1, int), vocab_size=2, classes=2)

@@ -135,6 +135,14 @@ def test_a_run_learns_to_translate_and_scores_the_same_from_its_folder(trained):
     assert found == ["zwei fünf eins vier", "", "drei eins"]
 
 
+def test_a_loaded_translator_s_attention_does_not_depend_on_the_side_of_the_padding(trained):
+    model = softmax_lab.load_model(trained[0] / "run")
+    ids = model.encode("two five").tolist()
+    left, right = model.attention([[-1, *ids], [*ids, -1]])
+    np.testing.assert_allclose(left[..., 1:, 1:], right[..., :3, :3], atol=1e-6)
+    np.testing.assert_allclose(right[..., :3, :3].sum(-1), 1, atol=1e-6)
+
+
 def test_generate_translates_and_refuses_the_flags_of_sampling(trained, capsys):
     command = [
         "generate",
