@@ -1,10 +1,11 @@
-"""The sweep `sweep_length`: how long an input each variant of attention holds on, on six tasks.
+"""The sweep `sweep_length`: how far each variant of attention generalises, on seven tasks.
 
 python -m experiments.attention.length_study
 """
 
 import dataclasses
 import shutil
+import statistics
 
 import softmax_lab
 from experiments import recording
@@ -19,12 +20,24 @@ FOLDER = recording.RUNS / "length_study"
 
 def train() -> None:
     """Trains the points as `softmax-lab sweep` does, but in one process, which compiles less."""
-    toy = {"steps": 2, "replicas": 3, "test_length": 16, "test_strings": 2}
+    toy = {"steps": 2, "replicas": 2, "test_length": 16, "test_strings": 2}
     points = read_points("sweep_length", size({}, toy=toy), [])
     for point in size(points, toy=points[:2]):
         summary = softmax_lab.train(dataclasses.asdict(point.settings), FOLDER / point.name)
         if summary["status"] == "interrupted":
             raise SystemExit("Interrupted. Run the same command to resume.")
+
+
+def train_copy() -> None:
+    """The config `copy`, which is larger than the study's recipe for that task."""
+    toy = {"steps": 2, "replicas": 2, "train_length": 2, "test_length": 4, "test_strings": 2}
+    config = softmax_lab.load_config("copy", size({}, toy=toy | {"model.layers": 1}))
+    curve = softmax_lab.train(config, recording.RUNS / "copy")["curves"][longest.CURVE]
+    recording.save_results("copy", curve)
+    means = [f"{statistics.mean(seeds):.2f}" for seeds in curve.values()]
+    worst = [f"{min(seeds):.2f}" for seeds in curve.values()]
+    header = ["Symbols", *map(str, curve)]
+    recording.publish_table("copy", header, [["Mean", *means], ["Worst seed", *worst]])
 
 
 def publish() -> None:
@@ -41,5 +54,6 @@ def publish() -> None:
 
 
 if __name__ == "__main__":
+    train_copy()
     train()
     publish()

@@ -1,6 +1,7 @@
 """The longest length that holds, from run folders whose answers are worked out by hand."""
 
 import csv
+import dataclasses
 
 import pytest
 
@@ -93,14 +94,42 @@ def test_what_cannot_be_tabulated_or_replaced_is_refused(tmp_path):
         write_longest(tmp_path)
 
 
-def test_a_flag_gives_a_new_variant_the_same_tasks_and_rates_as_the_others():
-    def of(scaling, overrides):
-        points = [point.settings for point in read_points("sweep_length", overrides, [])]
-        return [
-            vars(point) | {"attention": point.attention.normalizer}
-            for point in points
-            if point.attention.scaling == scaling
-        ]
+def study(config="sweep_length", **flags):
+    points = read_points(config, {k.replace("__", "."): v for k, v in flags.items()}, [])
+    return {point.name: point.settings for point in points}
 
-    mine = of("mup", {"attention.scaling": "mup"})
-    assert mine == of("log_n", {}) and len(mine) == 6 * 2 * 2
+
+def task_of(settings):
+    return getattr(settings, "generator", None) or settings.language
+
+
+def test_a_new_variant_is_the_baseline_with_one_change_in_folders_of_its_own():
+    whole, mine = study(), study(attention__scaling="mup")
+    assert len(mine) == 7 and not mine.keys() & whole.keys()
+    for settings in mine.values():
+        baseline = dataclasses.replace(settings.attention, scaling="sqrt_d")
+        assert dataclasses.replace(settings, attention=baseline) in whole.values()
+
+
+@pytest.mark.parametrize(
+    "flags, tasks, runs",
+    [
+        ({"model": "lstm"}, {"first", "majority"}, 2),
+        ({"model": "set_reader(width=8)"}, {"max_retrieval"}, 1),
+        ({"generator": "recall(values=4)"}, {"recall(values=4)"}, 10),
+        ({"language": "parity", "model__positions": "rotary"}, {"parity"}, 1),
+    ],
+)
+def test_a_flag_runs_the_part_of_the_study_that_it_applies_to(flags, tasks, runs):
+    points = study(**flags)
+    assert {task_of(settings) for settings in points.values()} == tasks and len(points) == runs
+
+
+def test_a_position_scheme_runs_wherever_the_input_has_an_order():
+    tasks = [task_of(settings) for settings in study(model__positions="rotary").values()]
+    assert len(set(tasks)) == 6 and "max_retrieval" not in tasks
+
+
+def test_the_quick_study_is_a_part_of_the_whole_one():
+    quick, whole = study("sweep_length_quick"), study()
+    assert len(quick) == 20 and all(whole[name] == settings for name, settings in quick.items())
