@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 H100_VENV ?= .venv-h100
 WORKDIR ?= runs/demo
 
-.PHONY: demo test quick lint docs tutorial install experiments h100
+.PHONY: demo test test-all quick lint docs tutorial install experiments h100
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses=4 --dist=worksteal
+
+test-all: install
+	$(BIN)/python -m pytest -n auto --maxprocesses=4 --dist=worksteal --all
 
 # A few cases of each test, to run while editing.
 quick: install

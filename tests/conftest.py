@@ -38,6 +38,17 @@ QUICK_TESTS = 2
 def pytest_addoption(parser):
     purpose = f"run only one case of the first {QUICK_TESTS} tests of each file, unless marked slow"
     parser.addoption("--quick", action="store_true", help=purpose)
+    parser.addoption("--all", action="store_true", help="run the exhaustive tests and all cases")
+
+
+def _is_usual(item, seen):
+    """Whether a test runs without `--all`. A thinned test runs a fixed, even share of its cases."""
+    thinned, test = item.get_closest_marker("thinned"), (item.path, item.originalname)
+    seen[test] += 1
+    if thinned:
+        # Multiples of the golden ratio fall in step with no axis of the parameters.
+        return (seen[test] - 1) * 0.618034 % 1 < 1 / thinned.args[0]
+    return not item.get_closest_marker("exhaustive")
 
 
 @pytest.hookimpl(trylast=True)
@@ -46,6 +57,9 @@ def pytest_collection_modifyitems(config, items):
 
     The cache spares a second worker the compiling, but not the tracing.
     """
+    if not config.getoption("all"):
+        seen = collections.Counter()
+        items[:] = [item for item in items if _is_usual(item, seen)]
     if config.getoption("quick"):
         files = collections.defaultdict(dict)
         for item in items:

@@ -147,8 +147,8 @@ def main() -> None:
     rows = {name: summarized(own, passes["Stretched"]) for name, own in passes.items()}
     recording.save_results("pretrained_length", vars(args) | rows)
     header = ["", "Perplexity within", "Perplexity past", f"Perplexity, last {BAND:,}"]
-    header += [f"Keys within, of {EARLY_KEYS * args.documents}"]
-    header += [f"Keys past, of {LATE_KEYS * args.documents}", "Nats a key, past"]
+    header += [f"Passkeys within, of {EARLY_KEYS * args.documents}"]
+    header += [f"Passkeys past, of {LATE_KEYS * args.documents}", "Nats per passkey, past"]
     cells = {"within": ".2f", "past": ".2f", "last": ".2f"}
     cells |= {"found_within": "d", "found_past": "d", "key_nats_past": ".2f"}
     table = [[name, *(format(row[k], f) for k, f in cells.items())] for name, row in rows.items()]

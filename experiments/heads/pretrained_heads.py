@@ -35,7 +35,7 @@ FOLDER = recording.RUNS / "pretrained_heads"
 
 
 class Fit(NamedTuple):
-    """A head, the rates to try, whether it starts from the published table, and on what input."""
+    """A head, the rates to try, whether it starts from the published matrix, and on what input."""
 
     spec: str
     rates: tuple[float, ...]
@@ -45,7 +45,7 @@ class Fit(NamedTuple):
 
 FRESH_RATES = (1e-3, 3e-3, 1e-2)
 FITS = {
-    "`sampled`, from the published table": Fit(
+    "`sampled`, from the published matrix": Fit(
         "sampled", (3e-5, 1e-4, 3e-4), from_published=True, standardized=False
     ),
     "`sampled`": Fit("sampled", FRESH_RATES),
@@ -163,7 +163,14 @@ def main() -> None:
     body = 1e3 * head_timing.seconds(lambda: model.hidden(ids).block_until_ready())
     facts = vars(args) | {"device": racing.device(), "body_milliseconds": body}
     recording.save_results("pretrained_heads", facts | rows)
-    header = ["Head", "Bits per byte", "Parameters, millions", "Train, ms", "Score, ms", "Draw, ms"]
+    header = [
+        "Head",
+        "Bits per byte",
+        "Parameters, millions",
+        "Train, ms",
+        "Score, ms",
+        "Sample, ms",
+    ]
     cells = {"train": ",.0f", "score": ".0f", "draw": ".1f"}
     table = [
         [name, f"{row['test']:.3f}", f"{row['parameters'] / 1e6:.1f}"]

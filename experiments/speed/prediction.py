@@ -150,7 +150,7 @@ def publish_shortlist(results: Results) -> None:
         + [speed_up(results, f"{label}, {batch}") for batch in SHORTLIST_BATCHES]
         for label, shares in results["agreement"].items()
     ]
-    header = ["Model", "Candidates", "Best word kept, %", "Best ten kept, %", "One query, ms"]
+    header = ["Model", "Candidates", "Top-1 recall, %", "Top-10 recall, %", "One query, ms"]
     header += [f"Speed-up at {batch}" for batch in SHORTLIST_BATCHES]
     recording.publish_table("prediction_shortlist", header, rows)
 

@@ -99,6 +99,7 @@ CACHE = {"causal": True, "window": (3, 0), "query_offset": np.array(6), "scaling
         ("adaptive_temperature", CACHE, 1, False),
     ],
 )
+@pytest.mark.thinned(2)
 def test_blocks_change_neither_values_nor_gradients(
     normalizer, options, queries, on_accelerator, small_blocks
 ):
@@ -110,13 +111,13 @@ def test_blocks_change_neither_values_nor_gradients(
 def test_only_blocks_that_hold_a_visible_pair_are_visited(small_blocks):
     options = {"causal": True, "segment_ids": PACKED[:1, :16], "key_lengths": np.array([11])}
     visibility = attention.visibility.from_options((1, 1, 16, 16), **options)
-    shape = blocks.Block(1, 1, 16, 16)
+    shape = blocks.BlockShape(1, 1, 16, 16)
 
     def visits(reads_data):
         def visit(counts, start):
             return counts.at[start.queries // 4, start.keys // 4].add(1)
 
-        schedule = blocks.Schedule(blocks.Block(1, 1, 4, 4), reads_data)
+        schedule = blocks.Schedule(blocks.BlockShape(1, 1, 4, 4), reads_data)
         return jax.jit(lambda: blocks.loop(visit, jnp.zeros((4, 4)), schedule, shape, visibility))()
 
     visible = oracles.pairs(shape, **options)[0]

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from softmax_lab.cli import main
 from softmax_lab.cli.main import COMMANDS, execute, parse
+from softmax_lab.cli.process import configure_libraries
 from softmax_lab.tasks.config import bundled_configs
 from tests import toy_task
 
@@ -95,7 +95,7 @@ def test_a_back_end_that_cannot_start_is_a_message(tmp_path, capsys, monkeypatch
 
 def test_the_compile_cache_leaves_xlas_own_off_for_which_a_failed_write_is_fatal(monkeypatch):
     monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": "/cache"})
-    main._configure_libraries()
+    configure_libraries()
     assert os.environ["JAX_COMPILATION_CACHE_DIR"] == "/cache/softmax_lab/compiled"
     assert os.environ["JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES"] == "none"
 
@@ -115,14 +115,14 @@ def test_an_imported_file_runs_once_and_its_error_names_the_line(tmp_path, capsy
 
 
 @pytest.mark.parametrize(("argument", "words"), [("--help", COMMANDS), ("list", ["sampled("])])
-def test_help_and_list_load_no_jax_and_work_in_any_locale(argument, words):
+def test_help_and_list_work_in_any_locale_and_help_loads_no_jax(argument, words):
     command = [sys.executable, "-X", "importtime", "-m", "softmax_lab", argument]
     env = {**os.environ, "PYTHONIOENCODING": "ascii"}
     answer = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     assert all(word in answer.stdout for word in words)
     imported = {line.rpartition("|")[2].strip() for line in answer.stderr.splitlines()}
     assert "absl.app" in imported
-    assert not imported & {"jax", "matplotlib"}
+    assert "matplotlib" not in imported and ("jax" not in imported or argument == "list")
 
 
 def test_the_listing_has_the_built_in_variants_and_the_users(tmp_path):

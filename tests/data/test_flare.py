@@ -64,7 +64,7 @@ def test_the_alphabet_comes_from_every_split_unless_it_is_given(tmp_path):
         (STRINGS, "1\n\n0\n0\n1\n", "line 2: '' is neither"),
         (STRINGS, "", "is empty"),
         ("a " * 6, "1", "line 1: over 5 symbols"),
-        ("".join(f"{n:b}\n" for n in range(300)), "1\n" * 300, "spaces must part"),
+        ("".join(f"{n:b}\n" for n in range(300)), "1\n" * 300, "spaces must separate"),
     ],
     ids=range(6),
 )

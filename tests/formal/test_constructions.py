@@ -29,6 +29,7 @@ def members(name, strings):
 
 
 @pytest.mark.parametrize("name", REFERENCE["constructions"])
+@pytest.mark.thinned(2)
 def test_logits_match_the_reference_in_a_batch_of_mixed_lengths(name, monkeypatch):
     monkeypatch.setattr(classifiers, "SCORES_PER_BATCH", 7 * 2**20)  # Two shapes to compile.
     expected = [logit or 0.0 for logit in REFERENCE["constructions"][name]["logits"]]

@@ -40,6 +40,7 @@ def primitives(jaxpr):
 
 
 @pytest.mark.parametrize("name", ROUTED)
+@pytest.mark.thinned(2)
 def test_no_batch_drops_a_token(name):
     head, oracle, params, hidden, mixed, weights = case_of(name)
     for targets in batches(oracle, mixed):

@@ -113,6 +113,7 @@ def test_the_loops_follow_the_platform_that_is_compiled_for():
 @pytest.mark.parametrize(
     "name", ["sampled", "target_sampling", "nce", "negative_sampling", "blackout", "tree"]
 )
+@pytest.mark.thinned(2)
 def test_a_sparse_step_copies_no_table(name):
     small, large = (temporary(*step_arguments(name, size, 64, 64)) for size in (10**4, 10**6))
     assert large < (2.5 if name == "tree" else 1.3) * small  # A tree's paths grow as log V.
@@ -120,6 +121,7 @@ def test_a_sparse_step_copies_no_table(name):
 
 
 @pytest.mark.parametrize("name", ["full", "adaptive", "class_based", "tree", "differentiated"])
+@pytest.mark.thinned(2)
 def test_top_k_and_sample_stream_over_the_vocabulary(name):
     head, params = abstract(name, 10**6, 64)
 
@@ -130,6 +132,7 @@ def test_top_k_and_sample_stream_over_the_vocabulary(name):
 
 
 @pytest.mark.parametrize("name", cases.BUILT_IN)
+@pytest.mark.thinned(2)
 def test_a_step_lowers_for_gpus_and_tpus_with_no_table_baked_in(name):
     size = 20_011 if name in ("cnn", "char_lstm") else 200_003
     step, head, *rest = step_arguments(name, size, 8200, 64)

@@ -56,6 +56,7 @@ def test_log_softmax_log_prob_and_score_are_one_distribution(case):
     assert_close(offsets - offsets[:, :1], np.zeros_like(offsets))
 
 
+@pytest.mark.thinned(3)
 def test_log_softmax_log_prob_and_score_have_true_gradients(case):
     head, oracle, params, hidden, targets, _ = case
     rng, tokens = np.random.default_rng(1), np.arange(TOKENS)
@@ -85,6 +86,7 @@ def test_top_k_is_exact_and_skips_what_is_excluded(case):
     assert_close(log_probs, -np.sort(-expected)[:, :3])
 
 
+@pytest.mark.thinned(2)
 def test_samples_follow_the_tempered_distribution(case):
     head, oracle, params, hidden, *_ = case
     log_p, draws = oracle.log_softmax(params, hidden[:1])[0], 3000
@@ -205,6 +207,7 @@ def predictions(head, params, hidden, targets, ids):
     )
 
 
+@pytest.mark.thinned(3)
 def test_vmap_equals_a_loop(case):
     """The heads that predict alike share a program, since their arrays are its arguments."""
     head, _, params, hidden, targets, weights = case
@@ -220,6 +223,7 @@ def test_vmap_equals_a_loop(case):
         assert_close(mapped, jax.tree.map(lambda *both: np.stack(both), *looped))
 
 
+@pytest.mark.thinned(2)
 def test_a_batch_on_two_devices_gives_what_one_device_does(case):
     head, _, params, hidden, targets, weights = case
     batch = np.r_[hidden, hidden[:1]], np.int32([*targets, -1]), np.float32([*weights, 1])

@@ -75,6 +75,7 @@ CALLS += [("linear_jsd", seed) for seed in range(3)]
 
 
 @pytest.mark.parametrize(("name", "seed"), CALLS)
+@pytest.mark.thinned(3)
 def test_values_and_gradients_match_float64_over_mixes_of_the_options(schedule, name, seed):
     free, fixed = random_call(name, seed)
     in_bfloat16 = (seed + len(schedule)) % 3 == 0
@@ -185,6 +186,7 @@ def test_a_shift_of_all_logits_changes_nothing(schedule, through, shift):
 
 
 @pytest.mark.parametrize("ban", [-np.inf, np.finfo("f").min])
+@pytest.mark.thinned(3)
 def test_banned_words_are_as_good_as_absent(schedule, ban):
     hidden, table, bias, targets, _ = layer()
     kept = np.arange(ROWS) >= 21  # More than a whole chunk is banned.
@@ -351,6 +353,7 @@ def test_tables_of_different_sizes_need_a_vocab_size():
     assert_close(*(m.linear_kl(*arrays, vocab_size=WORDS) for m in (heads, exact_cases)))
 
 
+@pytest.mark.exhaustive
 def test_the_real_tiles_give_the_same_numbers(monkeypatch):
     """At a size where the table is several chunks, and the masked tokens are worth skipping."""
     rng, tokens, words = np.random.default_rng(0), 2300, 60_001

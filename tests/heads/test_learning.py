@@ -47,6 +47,7 @@ def divergence(truth, log_p):
 @pytest.mark.parametrize(
     "spec", [*cases.BUILT_IN, "adaptive(cutoffs=(6,))", "differentiated(cutoffs=(6,))"]
 )
+@pytest.mark.thinned(2)
 def test_a_head_closes_nine_tenths_of_the_gap_from_unigram_to_truth(spec):
     # BlackOut's own optimum is far from a truth that one word dominates: see the next test.
     size, spread = (64, 1) if spec == "blackout" else (16, 2)
@@ -69,6 +70,7 @@ def test_blackout_overrates_a_dominant_word_as_much_as_its_formula_says():
 
 
 @pytest.mark.parametrize("name", ["sampled", "nce", "negative_sampling", "blackout"])
+@pytest.mark.thinned(2)
 def test_a_skewed_proposal_is_corrected_for(name):
     truth = special.softmax(np.linspace(0, 2, 24))[None]
     head = heads.make(name, counts=2.0 ** -np.linspace(0, 7, 24), dim=2, num_samples=128)

@@ -41,6 +41,7 @@ from tests.heads.small_tiles import small_tiles  # noqa: F401
         ("sampled(num_samples=50)", 2, 3),
     ],
 )
+@pytest.mark.thinned(2)
 def test_variants_and_odd_sizes_match_the_oracle(spec, size, tokens):
     head, oracle, params, hidden, targets, weights = cases.case(spec, size, tokens, seed=size)
     loss, grads = loss_and_grads(head, params, hidden, targets, weights)

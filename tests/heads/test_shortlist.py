@@ -100,5 +100,5 @@ def test_bad_input_is_refused_by_name():
     index = heads.shortlist(**given)
     with pytest.raises(ValueError, match="60 candidates"):
         index.top_k(table, hidden, 61)
-    with pytest.raises(ValueError, match="own table"):
+    with pytest.raises(ValueError, match="the shortlist's own"):
         index.top_k(table[1:], hidden, 5)

@@ -73,7 +73,7 @@ def test_an_endless_or_senseless_sweep_is_refused(tmp_path, expression):
 
 def test_an_unseeded_sweep_is_refused_since_it_could_never_be_resumed(tmp_path):
     config = with_sweep(tmp_path, "{'learning_rate': __import__('random').random()}")
-    with pytest.raises(InputError, match="other points each time"):
+    with pytest.raises(InputError, match="other runs each time"):
         names(config)
 
 

@@ -190,7 +190,6 @@ def test_a_user_s_translation_model_is_trained_and_translates(capsys):
     ("register", "arguments", "message"),
     [
         (softmax_lab.register_model, ("mean", 3), "must be a function"),
-        (softmax_lab.register_task, ("scratchpad", softmax_lab.Settings, lambda: 0), "already"),
         (softmax_lab.register_task, ("a", dict, print), "subclass of softmax_lab.Settings"),
         (softmax_lab.register_task, ("a", type("S", (softmax_lab.Settings,), {}), print), "decor"),
         (softmax_lab.register_task, ("a", softmax_lab.Settings, lambda config: 0), "not config"),
@@ -201,32 +200,23 @@ def test_a_mistake_in_a_registration_is_named(register, arguments, message):
         register(*arguments)
 
 
-RELEASED = {
-    "head": "full adaptive class_based tree differentiated cnn char_lstm sampled target_sampling "
-    "nce negative_sampling blackout self_normalized infrequent_normalization",
-    "scaling": "none sqrt_d mup log_n entropy_invariant clipped_log_n ssmax yarn cosine",
-    "normalizer": "softmax soft_cap sink sparsemax entmax sigmoid adaptive_temperature",
-    "language": "first parity",
-}
-"""The names that were taken when users could first register their own. Never add to them."""
-
-
 @pytest.mark.parametrize(
-    ("kind", "register", "names"),
+    ("register", "name"),
     [
-        ("head", heads.register, heads.names()),
-        ("scaling", attention.register_scaling, attention.scaling_names()),
-        ("normalizer", attention.register_normalizer, attention.normalizer_names()),
-        ("language", formal.register_language, formal.LANGUAGES.names()),
+        (heads.register, "tree"),
+        (attention.register_scaling, "log_n"),
+        (attention.register_normalizer, "entmax"),
+        (formal.register_language, "first"),
     ],
 )
-def test_every_name_that_was_free_in_the_first_release_still_is(kind, register, names):
+def test_a_users_variant_replaces_a_built_in_one_but_not_another_of_the_users(register, name):
     def own(scores, *, where=None):
         return attention.softmax(scores, where=where)
 
-    for name in names:
-        if name in RELEASED[kind].split():
-            with pytest.raises(InputError, match="already registered"):
-                register(name, own)
-        else:
-            register(name, own)
+    def other(scores, *, where=None):
+        return scores
+
+    with pytest.warns(UserWarning, match=f"'{name}' replaces the built-in"):
+        register(name, own)
+    with pytest.raises(InputError, match="already registered"):
+        register(name, other)

@@ -80,7 +80,7 @@ class Case(NamedTuple):
 ONE_CARD = {
     "`linear_cross_entropy`": Case(ours(), 1.05),
     "With a bias": Case(ours(), 1.05, by=(0, 1, 3)),
-    "With a frozen table": Case(ours(), 1.05, by=(0,)),
+    "With a frozen embedding matrix": Case(ours(), 1.05, by=(0,)),
     "With a cap, z-loss and smoothing": Case(
         ours(**OPTIONS), 1.2, 3300, peer=functools.partial(peers_jax.plain, **OPTIONS)
     ),

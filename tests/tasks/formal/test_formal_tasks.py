@@ -36,6 +36,7 @@ def replicate(params, count):
     return jax.tree.map(lambda leaf: np.stack([leaf] * count), params)
 
 
+@pytest.mark.exhaustive
 def test_first_is_learnt_and_each_seed_is_reported(tmp_path):
     overrides = SMALL | {"model.layers": 1, "steps": 500, "batch_size": 8, "learning_rate": 0.003}
     overrides |= {"attention.scaling": "ssmax", "devices": 2}
@@ -58,6 +59,7 @@ def test_first_is_learnt_and_each_seed_is_reported(tmp_path):
     assert not maps[1, ..., 4].any()
 
 
+@pytest.mark.exhaustive
 def test_the_scratchpad_is_learnt_and_carries_over_to_longer_strings(tmp_path):
     overrides = SMALL | {"replicas": 1, "test_length": 8, "steps": 400, "learning_rate": 0.01}
     overrides |= {"model": "transformer(width=32, ffn_width=32, max_positions=8)", "batch_size": 16}
@@ -213,7 +215,7 @@ def test_a_user_s_majority_wins_and_gets_exact_strings_over_a_range_of_lengths(m
     def at_least_half_are_c(string):
         return 2 * (string == 2).sum() >= len(string)
 
-    for _ in range(2):
+    with pytest.warns(UserWarning, match="replaces the built-in"):
         formal.register_language("majority", at_least_half_are_c, alphabet="abc")
     overrides = {"language": "majority", "min_train_length": 0, "train_length": 4, "batch_size": 99}
     symbols, lengths, labels = batch_of(build("formal", overrides))

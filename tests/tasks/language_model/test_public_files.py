@@ -129,6 +129,7 @@ def test_a_key_is_followed_known_to_be_harmless_or_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("family", "head"), [("gpt2", set()), ("llama", {"embedding"})])
+@pytest.mark.thinned(2)
 def test_fine_tuning_keeps_the_published_output_layer(tmp_path, family, head):
     tiny_models.write(tmp_path, family)
     for steps in (1, 2):
