@@ -49,10 +49,10 @@ RECIPES: list[Grid] = [
     {
         "generator": "reverse",
         "model": "transformer" + sizes(4, "width=48, layers=3, head_dim=16, ffn_width=16"),
-        "train_length": 8,
-        "test_length": 32,
+        "train_length": 6,
+        "test_length": 24,
         "test_strings": 500,
-        "steps": 5500,
+        "steps": 4000,
     },
     {
         "generator": "flip_flop",
