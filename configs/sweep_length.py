@@ -1,4 +1,4 @@
-"""Which attention carries over to long inputs? Ten variants on seven tasks, with five seeds.
+"""Which attention carries over to long inputs? Ten variants on six tasks, with five seeds.
 
     softmax-lab sweep --config=sweep_length --workdir=runs/length --parallel=2
     softmax-lab report runs/length --longest
@@ -8,7 +8,7 @@ A flag that names your own variant adds a row to the same table, and one that na
     softmax-lab sweep --config=sweep_length --workdir=runs/length --import=mine.py \
         --config.model.positions=mine
 
-The 65 runs take hours on a CPU, and `sweep_length_quick` has a few of them. See docs/length.md.
+The 55 runs take hours on a CPU, and `sweep_length_quick` has a few of them. See docs/length.md.
 """
 
 from typing import Any
@@ -29,14 +29,6 @@ def sizes(heads: int, others: str) -> str:
     return f"(heads={heads}, {others}, positions=alibi(slopes={slopes}))"
 
 
-LANGUAGE = {
-    "task": "formal_language",
-    "model": "causal_transformer" + sizes(4, "width=32, ffn_width=32, dropout=0"),
-    "min_train_length": 1,
-    "test_length": 1000,
-    "test_strings": 50,
-    "steps": 800,
-}
 RECIPES: list[Grid] = [
     {
         "generator": "copy(subsets=True)",
@@ -81,8 +73,15 @@ RECIPES: list[Grid] = [
         "batch_size": 32,
         "learning_rate": 0.007,
     },
-    LANGUAGE | {"language": "first"},
-    LANGUAGE | {"language": "majority"},
+    {
+        "task": "formal_language",
+        "language": "first",
+        "model": "causal_transformer" + sizes(4, "width=32, ffn_width=32, dropout=0"),
+        "min_train_length": 1,
+        "test_length": 1000,
+        "test_strings": 50,
+        "steps": 800,
+    },
 ]
 """Each task's baseline, chosen on another seed at no more than twice the training length."""
 

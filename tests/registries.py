@@ -11,3 +11,4 @@ def restore_afterwards(monkeypatch):
     for registry in (tasks.TASKS, *map(pkgutil.resolve_name, REGISTRIES.values())):
         monkeypatch.setattr(registry, "_functions", dict(registry._functions))
     monkeypatch.setattr(variants, "USER_CODE", dict(variants.USER_CODE))
+    monkeypatch.setattr(variants, "REPLACED", set(variants.REPLACED))

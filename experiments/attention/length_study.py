@@ -1,4 +1,4 @@
-"""The sweep `sweep_length`: how far each variant of attention generalises, on seven tasks.
+"""The sweep `sweep_length`: how far each variant of attention generalises, on six tasks.
 
 python -m experiments.attention.length_study
 """

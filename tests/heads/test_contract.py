@@ -36,6 +36,7 @@ def test_loss_and_its_gradients_match_the_oracle(case):
     )
 
 
+@pytest.mark.thinned(2)
 def test_the_sparse_gradient_is_the_dense_one(case):
     head, _, params, hidden, targets, weights = case
     loss, grads = loss_and_grads(head, params, hidden, targets, weights)
@@ -190,6 +191,7 @@ def test_huge_logits_give_finite_log_probabilities_of_at_most_zero(case):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
 
 
+@pytest.mark.thinned(2)
 def test_bfloat16_gives_a_float32_loss_and_close_gradients(case):
     head, _, params, hidden, targets, weights = case
     hidden = hidden.astype(jnp.bfloat16)

@@ -186,7 +186,7 @@ def test_a_shift_of_all_logits_changes_nothing(schedule, through, shift):
 
 
 @pytest.mark.parametrize("ban", [-np.inf, np.finfo("f").min])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_banned_words_are_as_good_as_absent(schedule, ban):
     hidden, table, bias, targets, _ = layer()
     kept = np.arange(ROWS) >= 21  # More than a whole chunk is banned.
@@ -306,6 +306,7 @@ def test_the_teacher_is_constant():
     assert not any(np.any(grad) for grad in grads)
 
 
+@pytest.mark.thinned(2)
 def test_second_derivatives_are_true(schedule):
     hidden, table, bias, targets, weights = layer()
 

@@ -105,7 +105,7 @@ def task_of(settings):
 
 def test_a_new_variant_is_the_baseline_with_one_change_in_folders_of_its_own():
     whole, mine = study(), study(attention__scaling="mup")
-    assert len(mine) == 7 and not mine.keys() & whole.keys()
+    assert len(mine) == 6 and not mine.keys() & whole.keys()
     for settings in mine.values():
         baseline = dataclasses.replace(settings.attention, scaling="sqrt_d")
         assert dataclasses.replace(settings, attention=baseline) in whole.values()
@@ -114,7 +114,7 @@ def test_a_new_variant_is_the_baseline_with_one_change_in_folders_of_its_own():
 @pytest.mark.parametrize(
     "flags, tasks, runs",
     [
-        ({"model": "lstm"}, {"first", "majority"}, 2),
+        ({"model": "lstm"}, {"first"}, 1),
         ({"model": "set_reader(width=8)"}, {"max_retrieval"}, 1),
         ({"generator": "recall(values=4)"}, {"recall(values=4)"}, 10),
         ({"language": "parity", "model__positions": "rotary"}, {"parity"}, 1),
@@ -127,7 +127,7 @@ def test_a_flag_runs_the_part_of_the_study_that_it_applies_to(flags, tasks, runs
 
 def test_a_position_scheme_runs_wherever_the_input_has_an_order():
     tasks = [task_of(settings) for settings in study(model__positions="rotary").values()]
-    assert len(set(tasks)) == 6 and "max_retrieval" not in tasks
+    assert len(set(tasks)) == 5 and "max_retrieval" not in tasks
 
 
 def test_the_quick_study_is_a_part_of_the_whole_one():
