@@ -184,6 +184,8 @@ def _score(module: Any, params: Params, examples: Example) -> shared.Scores:
     scores = {"accuracy": 1 - mistakes.sum() / _answers(examples)}
     if examples.whole:
         scores = {"accuracy": 1 - mistakes.any(-1).mean(), "answer_accuracy": scores["accuracy"]}
+    # XLA multiplies by the count's reciprocal, which can leave a score of 0 just below it.
+    scores = {name: jnp.maximum(share, 0) for name, share in scores.items()}
     scores["bits"] = nats.sum() / _answers(examples) / math.log(2)
     return {name: jnp.where(jnp.isnan(nats).any(), jnp.nan, x) for name, x in scores.items()}
 
