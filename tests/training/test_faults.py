@@ -123,9 +123,11 @@ def test_a_save_that_does_not_fit_keeps_the_earlier_checkpoints(tmp_path):
     train(tmp_path, data__rows=5000, steps=4)
     with files_of_at_most(20_000), pytest.raises(OSError, match=r"step 8 .*: File too large$"):
         train(tmp_path, data__rows=5000, steps=8)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
+    # A write that was still pending may bring `partial` back, and the resume then removes it.
+    assert {path.name for path in (tmp_path / "checkpoints").iterdir()} - {"partial"} == {"4"}
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
     assert train(tmp_path, data__rows=5000, steps=8)["status"] == "finished"
+    assert not (tmp_path / "checkpoints" / "partial").exists()
 
 
 def test_a_second_process_is_refused(finished):
