@@ -123,6 +123,7 @@ def attend_with_dropout(
     def output(
         operands: scoring.Operands, normalizer: functools.partial[Array], nans: Array | None
     ) -> Any:
+        operands, normalizer = scoring.with_cap_on_scores(operands, normalizer)
         require(
             not return_lse or normalizer.func in flash.NORMALIZERS,
             "return_lse needs the normalizer softmax, soft_cap or sink.",

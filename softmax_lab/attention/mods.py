@@ -2,6 +2,11 @@
 
 The interface is that of PyTorch's FlexAttention (Dong et al., 2024):
 https://arxiv.org/abs/2412.05496.
+
+A traced function is evaluated one operation at a time, on arrays that are `[batch, heads, queries,
+keys]`, with length 1 along any axis that they do not depend on. So `c[i] - c[j]` gathers a row and
+a column, and not every pair. Likewise, a function of `i - j` is computed once for each diagonal.
+The gradient of a relative bias is then a sum along the diagonals, and not a scatter for each pair.
 """
 
 import dataclasses
@@ -11,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Literal
 from jaxtyping import Array
 
 from softmax_lab.errors import InputError, require
@@ -26,18 +32,66 @@ class Mod:
     arrays: list[Array]
     jaxpr: Any = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, *arguments: Array) -> Array:
-        """Its value for each entry of arguments with four axes, which broadcast together."""
-        read = {id(var) for each in self.jaxpr.eqns for var in each.invars}
-        read |= set(map(id, self.jaxpr.outvars))
-        # The result then has length 1 along an axis that the function ignores, such as the heads.
-        used = (
-            x if id(var) in read else x[:1, :1, :1, :1]
-            for var, x in zip(self.jaxpr.invars, arguments, strict=True)
-        )
+    def on_pairs(self, *arguments: Array, distances: Any = None) -> Array:
+        """Its value for each entry of the arguments, of which the last two are i and j."""
         is_explicit = any(var.aval.sharding.mesh.explicit_axes for var in self.jaxpr.outvars)
-        evaluate: Any = _without_shardings if is_explicit else jax.core.eval_jaxpr
-        return _broadcast(lambda *one: evaluate(self.jaxpr, self.arrays, *one)[0], *used)
+        *_, i, j = arguments
+
+        def apply(equation: Any, inputs: list[Any]) -> list[Any]:
+            name, parameters = equation.primitive.name, equation.params
+            if name == "jit" or (is_explicit and name == "custom_jvp_call"):
+                inner = parameters.get("jaxpr") or parameters["call_jaxpr"]
+                return _evaluate(apply, inner.jaxpr, inner.consts, inputs)
+            if distances is not None and name == "sub" and {*map(id, inputs)} == {id(i), id(j)}:
+                return [Diagonals(distances if inputs[0] is i else -distances)]
+            # The mesh's axes were explicit when the function was traced, and are automatic by now.
+            unset = {key: None for key in ("sharding", "out_sharding") if key in parameters}
+            parameters = equation.primitive.get_bind_params(parameters | unset)
+            operation = functools.partial(equation.primitive.bind, **parameters)
+            stored = [x.values if isinstance(x, Diagonals) else x for x in inputs]
+            varies = [isinstance(x, Diagonals) for x in inputs if _varies_by_pair(x)]
+            if varies and all(varies):
+                return list(map(Diagonals, jax.tree.leaves(_broadcast(operation, *stored))))
+            return jax.tree.leaves(_broadcast(operation, *map(by_pair, inputs)))
+
+        def by_pair(x: Any) -> Array:
+            return x.spread(*_block_shape(i, j)) if isinstance(x, Diagonals) else x
+
+        return by_pair(*_evaluate(apply, self.jaxpr, self.arrays, arguments))
+
+    def on_scores(self, scores: Array, batch: Array, head: Array, i: Array, j: Array) -> Array:
+        """The new scores. The block may be transposed, and padded by repeating its last query."""
+        rows, columns = _block_shape(i, j)
+        if any(map(jax.export.is_symbolic_dim, (rows, columns))) or min(rows, columns) == 1:
+            return jnp.broadcast_to(self.on_pairs(scores, batch, head, i, j), scores.shape)
+        first = i[..., :1, :1]
+        steps = jnp.arange(1 - rows, columns, dtype=i.dtype)
+        distances = first - j[..., :1, :1] + (steps if i.shape[2] == 1 else -steps)
+        # A repeated query is off the diagonals, and may meet a distance that gives NaN.
+        is_real = i == first + jnp.arange(max(i.shape[2:]), dtype=i.dtype).reshape(i.shape[2:])
+        scores = jnp.where(is_real, scores, 0)
+        new = self.on_pairs(scores, batch, head, i, j, distances=distances)
+        return jnp.where(is_real, jnp.broadcast_to(new, scores.shape), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagonals:
+    """One value for each diagonal of a block, from its lower left corner to its upper right.
+
+    >>> Diagonals(jnp.arange(4).reshape(1, 1, 1, 4)).spread(2, 3)[0, 0].tolist()
+    [[1, 2, 3], [0, 1, 2]]
+    """
+
+    values: Array
+
+    def spread(self, rows: int, columns: int) -> Array:
+        """The Toeplitz matrix. Copies of n + 1 values, read n to a row, move right in each row."""
+        if rows > columns:  # There is a copy for each row, so the shorter side should be the rows.
+            return Diagonals(jnp.flip(self.values, 3)).spread(columns, rows).swapaxes(2, 3)
+        batch, heads, _, n, *rest = self.values.shape
+        copies = jnp.concat([self.values, self.values[:, :, :, :1]], axis=3).repeat(rows, 2)
+        flat = copies.reshape(batch, heads, rows * (n + 1), *rest)[:, :, : rows * n]
+        return flat.reshape(batch, heads, rows, n, *rest)[:, :, :, rows - 1 :]
 
 
 def of_scores(score_mod: Callable[..., Any] | None, dtype: Any) -> Mod | None:
@@ -81,32 +135,41 @@ def _traced(name: str, function: Callable[..., Array], dtypes: list[Any]) -> Mod
     return Mod(list(map(jnp.asarray, closed.consts)), closed.jaxpr)
 
 
-def _without_shardings(jaxpr: Any, arrays: Any, *arguments: Any) -> list[Any]:
-    """`eval_jaxpr` for a function that was traced on explicit axes, now made automatic."""
-    values = dict(
-        zip(map(id, (*jaxpr.constvars, *jaxpr.invars)), (*arrays, *arguments), strict=True)
-    )
+def _evaluate(apply: Any, jaxpr: Any, constants: Any, arguments: Any) -> list[Any]:
+    """`jax.core.eval_jaxpr`, with `apply(equation, inputs)` in place of each operation."""
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    values |= {var: _for_all_pairs(x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
 
     def read(var: Any) -> Any:
-        return var.val if hasattr(var, "val") else values[id(var)]
+        if isinstance(var, Literal):
+            return _for_all_pairs(jnp.asarray(var.val, var.aval.dtype))
+        return values[var]
 
-    for each in jaxpr.eqns:
-        inputs, params = list(map(read, each.invars)), each.params
-        if each.primitive.name in ("jit", "custom_jvp_call"):
-            inner = params.get("jaxpr") or params["call_jaxpr"]
-            results = _without_shardings(inner.jaxpr, inner.consts, *inputs)
-        else:
-            unset = {name: None for name in ("sharding", "out_sharding") if name in params}
-            results = jax.tree.leaves(each.primitive.bind(*inputs, **params | unset))
-        values |= dict(zip(map(id, each.outvars), results, strict=True))
+    for equation in jaxpr.eqns:
+        results = apply(equation, list(map(read, equation.invars)))
+        values |= zip(equation.outvars, results, strict=True)
     return list(map(read, jaxpr.outvars))
 
 
-def _broadcast(function: Callable[..., Array], *arrays: Array) -> Array:
-    """One `vmap` for each axis. So `c[i] - c[j]` gathers a row and a column, not every pair."""
-    if not arrays[0].ndim:
+def _for_all_pairs(value: Any) -> Array:
+    return jnp.expand_dims(value, range(4))
+
+
+def _varies_by_pair(x: Any) -> bool:
+    return isinstance(x, Diagonals) or x.shape[2:4] != (1, 1)
+
+
+def _block_shape(i: Array, j: Array) -> tuple[Any, ...]:
+    return jnp.broadcast_shapes(i.shape[2:], j.shape[2:])
+
+
+def _broadcast(function: Callable[..., Any], *arrays: Array, axes: int = 4) -> Any:
+    """`function` of each entry along the first axes, with one `vmap` for each axis that varies."""
+    if not axes:
         return function(*arrays)
-    axes = tuple(None if x.shape[0] == 1 else 0 for x in arrays)
-    rest = [x[0] if axis is None else x for x, axis in zip(arrays, axes, strict=True)]
-    inner = functools.partial(_broadcast, function)
-    return jax.vmap(inner, axes)(*rest) if 0 in axes else inner(*rest)[None]
+    mapped = tuple(None if x.shape[0] == 1 else 0 for x in arrays)
+    rest = [x[0] if axis is None else x for x, axis in zip(arrays, mapped, strict=True)]
+    inner = functools.partial(_broadcast, function, axes=axes - 1)
+    if 0 in mapped:
+        return jax.vmap(inner, mapped)(*rest)
+    return jax.tree.map(lambda x: x[None], inner(*rest))

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from softmax_lab.attention import threshold
 from softmax_lab.attention.scalings import PerHead, per_head
+from softmax_lab.attention.visibility import capped
 from softmax_lab.errors import require
 from softmax_lab.variants import Registry
 
@@ -23,9 +24,6 @@ Weights = Float[Array, "*rows keys"]
 Where = Bool[ArrayLike, "..."] | None
 
 Normalizer = TypeVar("Normalizer", bound=Callable[..., Any])
-
-MIN_CAP, MAX_CAP = 1e-20, 1e20
-"""Past these, z / cap would leave float32's range, and the weights have reached their limits."""
 
 
 def needs_causality(normalizer: Normalizer) -> Normalizer:
@@ -151,15 +149,6 @@ def entropy(weights: Scores) -> Float[Array, "*rows"]:
     """
     p = _sum_to_one(_over_maximum(_hide(weights, None)))
     return -jnp.sum(p * jnp.log(jnp.where(p > 0, p, 1)), -1)
-
-
-def capped(z: Weights, cap: float) -> Weights:
-    """cap · tanh(z / cap), except that a hidden score stays −∞."""
-    require(cap > 0, f"soft_cap's cap must be positive, not {cap}.")
-    if cap > MAX_CAP:
-        return z
-    cap = max(cap, MIN_CAP)
-    return jnp.where(z == -jnp.inf, -jnp.inf, cap * jnp.tanh(z / cap))
 
 
 def softmax_with_sink(z: Weights, logit: Array) -> Weights:

@@ -1,5 +1,6 @@
 """From queries and keys to weights: the checks, the scaling, the product and the normaliser."""
 
+import dataclasses
 import functools
 import inspect
 from typing import Any, NamedTuple
@@ -97,6 +98,12 @@ def scores_from(product: Pairwise, queries: Queries, visibility: Visibility) -> 
     return visibility.modified(scaled, queries.shift)
 
 
+def visible_scores(product: Pairwise, queries: Queries, visibility: Visibility) -> Pairwise:
+    """`scores_from`, with −∞ for each hidden key."""
+    z = scores_from(product, queries, visibility)
+    return jnp.where(visibility.where(), z, -jnp.inf) if visibility.hides_keys else z
+
+
 def weights(
     queries: Queries,
     visibility: Visibility,
@@ -105,7 +112,8 @@ def weights(
     precision: Any = None,
 ) -> Pairwise:
     """normalizer(q·k + biases) for every pair of these queries and keys."""
-    queries = for_normalizer(queries, normalizer)
+    if normalizer.func not in (*normalizers.SHIFT_INVARIANT, normalizers.sink):
+        queries = queries._replace(shift=None)  # This normaliser needs the scores' own level.
     product = grouped_product(queries.q, k, precision, axis=3)
     scores = scores_from(product, queries, visibility)
     where = jnp.broadcast_to(visibility.where(), scores.shape)
@@ -128,15 +136,9 @@ def log_sum_exp(
     normalizer: functools.partial[Array],
     precision: Any = None,
 ) -> Float[Array, "batch heads queries 1"]:
-    """The log of the denominator of `softmax`, `soft_cap` or `sink`: −∞ where it is empty."""
-    queries = for_normalizer(queries, normalizer)
-    z = scores_from(grouped_product(queries.q, k, precision, axis=3), queries, visibility)
-    z, shift = (
-        jnp.where(visibility.where(), z, -jnp.inf),
-        0 if queries.shift is None else queries.shift,
-    )
-    if normalizer.func is normalizers.soft_cap:
-        z = normalizers.capped(z, cap_of(normalizer))
+    """The log of the denominator of `softmax` or `sink`: −∞ where it is empty."""
+    z = visible_scores(grouped_product(queries.q, k, precision, axis=3), queries, visibility)
+    shift = 0 if queries.shift is None else queries.shift
     if normalizer.func is normalizers.sink:
         z = jnp.concat([z, jnp.zeros_like(z[..., :1]) + sink_logit(normalizer, z) - shift], axis=-1)
     is_empty = jnp.all(z == -jnp.inf, -1, keepdims=True)
@@ -144,15 +146,17 @@ def log_sum_exp(
     return jnp.where(is_empty, -jnp.inf, total + shift)
 
 
-def cap_of(soft_cap: functools.partial[Array]) -> float:
-    """The cap bound to `soft_cap`."""
-    return float(inspect.signature(soft_cap).parameters["cap"].default)
-
-
-def for_normalizer(queries: Queries, normalizer: functools.partial[Array]) -> Queries:
-    """The queries without their shift, if the normaliser needs the scores' own level."""
-    can_shift = normalizer.func in (*normalizers.SHIFT_INVARIANT, normalizers.sink)
-    return queries if can_shift else queries._replace(shift=None)
+def with_cap_on_scores(
+    operands: Operands, normalizer: functools.partial[Array]
+) -> tuple[Operands, functools.partial[Array]]:
+    """Rewrites `soft_cap` as `softmax` of capped scores, so that no kernel need know of it."""
+    if normalizer.func is not normalizers.soft_cap:
+        return operands, normalizer
+    cap = float(inspect.signature(normalizer).parameters["cap"].default)
+    queries = operands.queries._replace(shift=None)
+    visibility = dataclasses.replace(operands.visibility, cap=cap)
+    softmax = functools.partial(normalizers.softmax)
+    return Operands(queries, visibility, operands.k, operands.v), softmax
 
 
 def sink_logit(sink: functools.partial[Array], like: Array) -> Array:

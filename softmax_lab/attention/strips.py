@@ -16,7 +16,9 @@ from softmax_lab.attention.threshold import THRESHOLD
 from softmax_lab.attention.visibility import Visibility, is_symbolic
 
 STRIP = 128
-"""Queries in a strip."""
+"""Queries in a strip, which then stays in a CPU's cache."""
+ACCELERATOR_SCORES = 2**26
+"""Scores in an accelerator's strip. Smaller kernels would be bound by their launches."""
 MAX_WHOLE_SCORES = 512 * 512
 """Up to this many scores a head, keeping them costs less than computing them again."""
 STAGES = 4
@@ -36,10 +38,24 @@ def fits_whole(queries: Any, keys: Any) -> bool:
     return queries <= STRIP or (not is_symbolic(keys) and queries * keys <= MAX_WHOLE_SCORES)
 
 
+def size_on_accelerator(batch: Any, heads: Any, queries: Any, keys: Any) -> int:
+    """The queries in a strip: a multiple of `STRIP`, with at least two strips to a stage."""
+    if is_symbolic(batch, heads, queries, keys):
+        return STRIP
+    size = min(ACCELERATOR_SCORES // max(1, batch * heads * keys), queries // (2 * STAGES))
+    return STRIP * max(1, size // STRIP)
+
+
 def map_strips(
-    strip: Strip, per_query: Any, visibility: Visibility, per_key: Any, *, staged: bool = True
+    strip: Strip,
+    per_query: Any,
+    visibility: Visibility,
+    per_key: Any,
+    *,
+    size: int = STRIP,
+    staged: bool = True,
 ) -> Any:
-    """`strip` of all queries, leaving out keys that their positions alone hide.
+    """`strip` of all queries, `size` at a time, leaving out keys that their positions alone hide.
 
     Without `staged`, only a window's keys are left out.
     """
@@ -49,7 +65,7 @@ def map_strips(
     def in_strips(per_query: Any, visibility: Visibility, per_key: Any) -> Any:
         if fits_whole(visibility.query_positions.shape[2], keys):
             return strip(per_query, visibility, per_key)
-        return _map_rows(lambda rows: recomputed(*rows, per_key), (per_query, visibility), STRIP)
+        return _map_rows(lambda rows: recomputed(*rows, per_key), (per_query, visibility), size)
 
     recomputed = _checkpoint(strip)
     if left is not None and right is not None and visibility.query_positions.shape[0] == 1:
@@ -62,7 +78,7 @@ def map_strips(
     if not staged or right is None or offset is None or is_symbolic(queries, keys):
         return in_strips(per_query, visibility, per_key)
 
-    unit = STRIP // 2 if STRIP < queries <= 2 * STRIP else STRIP
+    unit = size // 2 if size < queries <= 2 * size else size
     stage = unit * max(1, -(-queries // (unit * STAGES)))
     results = []
     for row in range(0, max(queries, 1), stage):

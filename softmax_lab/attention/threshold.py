@@ -6,7 +6,7 @@ steps rise to the root and never pass it. Each step is one pass over the scores,
 """
 
 import functools
-import math
+import itertools
 from typing import Any
 
 import jax
@@ -80,14 +80,16 @@ def until_converged(x: Rows, alpha: float) -> Threshold:
 def in_fixed_steps(x: Rows, alpha: float) -> Threshold:
     """Takes as many steps as any row can need, so that the host never waits for the device.
 
-    On a convex function, a step divides the product of the value and the slope by 4 or more. Both
-    start below n^(α − 1), the slope stays above 1, and the value must fall to the type's precision.
+    On a convex function, a step that multiplies the slope by r multiplies the value by 1 − r at
+    most. Both start below s = n^(α − 1), and the slope stays above 1. So after k steps the value
+    is below s · (1 − s^(−1/k))^k, which must reach the type's precision.
     """
     keys: Any = x.shape[-1]
-    log_keys = math.log2(MAX_POSITION if is_symbolic(keys) else max(keys, 1))
-    steps = math.ceil((alpha - 1) * log_keys + jnp.finfo(x.dtype).nmant / 2)
+    s = (MAX_POSITION if is_symbolic(keys) else max(keys, 1)) ** (alpha - 1)
+    eps = float(jnp.finfo(x.dtype).eps)
+    steps = next(k for k in itertools.count(1) if s * (1 - s ** (-1 / k)) ** k < eps)
     return jax.lax.fori_loop(
-        0, steps, lambda _, tau: _newton_step(x, tau, alpha)[0], _lowest(x, alpha)
+        0, steps, lambda _, tau: _newton_step(x, tau, alpha)[0], _lowest(x, alpha), unroll=3
     )
 
 

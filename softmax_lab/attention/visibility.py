@@ -21,6 +21,8 @@ Numbers = ArrayLike | Sequence[Any]
 HIDING_BIAS = -1e9
 MAX_POSITION = 2**30 - 1
 """A position plus a window then fits 32 bits."""
+MIN_CAP, MAX_CAP = 1e-20, 1e20
+"""Past these, z / cap would leave float32's range, and the weights have reached their limits."""
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +39,7 @@ class Visibility:
         right: Likewise after it; 0 under causality.
         offset: The first query's position, or None if it is not known when compiling.
         has_lengths: Whether `end` depends on `key_lengths`.
+        cap: The bound that the normaliser `soft_cap` puts on the scores.
     """
 
     query_positions: Array
@@ -55,6 +58,7 @@ class Visibility:
     right: int | None = dataclasses.field(metadata={"static": True})
     offset: int | None = dataclasses.field(metadata={"static": True})
     has_lengths: bool = dataclasses.field(metadata={"static": True})
+    cap: float | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def hides_keys(self) -> bool:
@@ -72,7 +76,7 @@ class Visibility:
         keys = self.key_positions
         conditions: list[Any] = [] if self.mask is None else [self.mask]
         if self.mask_mod is not None:
-            conditions.append(self.mask_mod(*self._indices))
+            conditions.append(self.mask_mod.on_pairs(*self._indices))
         if self.first is not None:
             conditions.append(keys >= self.first)
         if self.end is not None:
@@ -86,21 +90,32 @@ class Visibility:
     def modified(
         self, scores: Float[Array, "batch heads queries keys"], shift: Array | None
     ) -> Float[Array, "batch heads queries keys"]:
-        """score_mod(scores) + (bias − shift) − slope · distance.
+        """score_mod(scores) + (bias − shift) − slope · distance, under the cap if there is one.
 
         The last term is ALiBi (Press et al., 2022: https://arxiv.org/abs/2108.12409).
         """
         if self.score_mod is not None:
             # It may be NaN at a hidden pair, as ln(i − j) is, which must not reach q's gradient.
             scores = jnp.where(self.where(), scores, 0) if self.hides_keys else scores
-            scores = jnp.broadcast_to(self.score_mod(scores, *self._indices), scores.shape)
+            scores = self.score_mod.on_scores(scores, *self._indices)
         if self.bias is not None:
             bias = self.bias.astype(scores.dtype)
             scores += bias if shift is None else bias - shift
         if self.slopes is not None:
             distance = jnp.abs(self.query_positions - self.key_positions)
             scores -= self.slopes.astype(scores.dtype) * distance.astype(scores.dtype)
-        return scores
+        if self.cap is None:
+            return scores
+        return capped(jnp.where(self.where(), scores, -jnp.inf), self.cap)
+
+
+def capped(z: Array, cap: float) -> Array:
+    """cap · tanh(z / cap), except that a hidden score stays −∞."""
+    require(cap > 0, f"soft_cap's cap must be positive, not {cap}.")
+    if cap > MAX_CAP:
+        return z
+    cap = max(cap, MIN_CAP)
+    return jnp.where(z == -jnp.inf, -jnp.inf, cap * jnp.tanh(z / cap))
 
 
 def from_options(

@@ -424,6 +424,33 @@ def test_score_mod_mask_mod_and_the_log_sum_exp_match_float64(
         close(np.vdot(gradient, direction), slope, atol=1e-3, err_msg=name)
 
 
+@pytest.mark.parametrize(
+    ("normalizer", "keys", "in_blocks"),
+    [("softmax", LENGTH, True), ("entmax", LENGTH, True), ("softmax", 5, False)],
+)
+def test_a_function_of_the_distance_matches_the_same_function_of_each_pair(
+    normalizer, keys, in_blocks, request
+):
+    if in_blocks:
+        request.getfixturevalue("small_blocks")
+
+    def gradients(distance):
+        def loss(q, k, table):
+            # `jnp.take` gives NaN past the table's end, which only hidden keys may reach.
+            def relative(z, b, h, i, j):
+                return z * jnp.take(table[h], distance(i, j)) + jax.nn.softplus(0.1 * (j - i))
+
+            options = {"window": (6, 0), "query_offset": jnp.array([0, 1])}
+            options |= {"score_mod": relative, "normalizer": normalizer}
+            return jnp.sin(attention.attend(q, k, V[:, :keys], **options)).sum()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(Q, K[:, :keys], TABLE)
+
+    expected = gradients(lambda i, j: -j + i)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected))
+    jax.tree.map(close, gradients(lambda i, j: i - j), expected)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_score_mod_and_its_gradient_work_on_a_mesh(kind, small_blocks):
     @jax.jit

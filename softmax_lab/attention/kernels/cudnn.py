@@ -36,9 +36,8 @@ def obstacle(operands: Operands, normalizer: functools.partial[Array]) -> str | 
     q, visibility = operands.queries.q, operands.visibility
     has_sink, has_slopes = normalizer.func is normalizers.sink, visibility.slopes is not None
     obstacles = {
-        "it has no normalizer but softmax and sink": not (
-            has_sink or normalizer.func is normalizers.softmax
-        ),
+        "it has no normalizer but softmax and sink": visibility.cap is not None
+        or not (has_sink or normalizer.func is normalizers.softmax),
         f"it takes bfloat16 or float16, not {q.dtype}": q.dtype not in (jnp.bfloat16, jnp.float16),
         "it takes no mask; use causal, window or key_lengths": visibility.mask is not None,
         "it takes no bias": visibility.bias is not None,

@@ -1,4 +1,4 @@
-"""Softmax attention, block by block, with a cap or a sink if asked.
+"""Softmax attention, block by block, with a sink if asked.
 
 The passes are those of FlashAttention-2 (Dao, 2023): https://arxiv.org/abs/2307.08691.
 The forward pass keeps each row's largest score m and its sum l = Σ e^(z − m). From those, the
@@ -18,10 +18,10 @@ from softmax_lab.attention import normalizers, scoring, strips
 from softmax_lab.attention.kernels import blocks, cutting, derivatives, rows
 from softmax_lab.attention.kernels.blocks import BlockShape, Schedule
 from softmax_lab.attention.mods import map_pairwise
-from softmax_lab.attention.scoring import Operands, Queries, grouped_product
+from softmax_lab.attention.scoring import Operands, grouped_product, visible_scores
 from softmax_lab.attention.visibility import Visibility, is_symbolic
 
-NORMALIZERS = (normalizers.softmax, normalizers.soft_cap, normalizers.sink)
+NORMALIZERS = (normalizers.softmax, normalizers.sink)
 
 
 class WithSink(NamedTuple):
@@ -38,11 +38,9 @@ class WithSink(NamedTuple):
         like = operands.queries.q.astype(scoring.wide(operands.v.dtype))
         return cls(operands, scoring.sink_logit(normalizer, like).reshape(-1))
 
-    def by_rows(self, cap: float | None = None, **options: Any) -> Array:
+    def by_rows(self, **options: Any) -> Array:
         """The same attention in a form that JAX can differentiate."""
         normalizer = functools.partial(normalizers.softmax)
-        if cap is not None:
-            normalizer = functools.partial(normalizers.soft_cap, cap=cap)
         if self.logit is not None:
             normalizer = functools.partial(normalizers.sink, logit=self.logit)
         return rows.attend(self.operands, normalizer, staged=False, **options)
@@ -63,10 +61,6 @@ def attend(
     operands: Operands, normalizer: functools.partial[Array], precision: Any, with_lse: bool
 ) -> Float[Array, "batch heads queries value_dim"]:
     """weights · v, in at least float32. `with_lse` is as in `rows.attend`."""
-    cap = None
-    if normalizer.func is normalizers.soft_cap:
-        cap = scoring.cap_of(normalizer)
-    operands = operands._replace(queries=scoring.for_normalizer(operands.queries, normalizer))
     shape, visibility = cutting.shape_of(operands), operands.visibility
     on_cpu = on_accelerator = blocks.for_accelerator(shape, visibility)
     mesh = meshes.mesh_of(operands)
@@ -74,23 +68,17 @@ def attend(
     if all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items()):
         on_cpu = blocks.for_cpu(shape, operands.k.shape[1], visibility)
     schedules = (on_cpu, on_accelerator)
-    return _attend(WithSink.of(operands, normalizer), schedules, cap, precision, with_lse)
+    return _attend(WithSink.of(operands, normalizer), schedules, precision, with_lse)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _attend(
-    inputs: WithSink,
-    schedules: tuple[Schedule, Schedule],
-    cap: float | None,
-    precision: Any,
-    with_lse: bool,
+    inputs: WithSink, schedules: tuple[Schedule, Schedule], precision: Any, with_lse: bool
 ) -> Array:
-    plain = functools.partial(WithSink.by_rows, cap=cap, precision=precision, with_lse=with_lse)
+    plain = functools.partial(WithSink.by_rows, precision=precision, with_lse=with_lse)
 
     def by_platform(one_pass: Any, *arguments: Any) -> Any:
-        cpu, accelerator = (
-            functools.partial(one_pass, s, cap, precision, with_lse) for s in schedules
-        )
+        cpu, accelerator = (functools.partial(one_pass, s, precision, with_lse) for s in schedules)
         return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
     forward, backward = (functools.partial(by_platform, each) for each in (_forward, _backward))
@@ -98,7 +86,7 @@ def _attend(
 
 
 def _forward(
-    schedule: Schedule, cap: float | None, precision: Any, with_lse: bool, inputs: WithSink
+    schedule: Schedule, precision: Any, with_lse: bool, inputs: WithSink
 ) -> tuple[Array, tuple[Array, Array]]:
     """The output, and each row's m and ln l. Their sum would lose ln l beside a large m."""
     operands = cutting.padded(inputs.operands, schedule)
@@ -106,7 +94,7 @@ def _forward(
     # m and l share an array. Apart, XLA would copy all of m for each block, to keep its old value.
     def visit(state: tuple[Array, Array], start: BlockShape) -> tuple[Array, Array]:
         queries, visibility, k, v = cutting.block(operands, start, schedule.block)
-        z = _scores(grouped_product(queries.q, k, precision, axis=3), queries, visibility, cap)
+        z = visible_scores(grouped_product(queries.q, k, precision, axis=3), queries, visibility)
         statistics, output = cutting.rows(state, start, schedule.block)
         old_top, total = jnp.split(statistics, 2, -1)
         top, decay = online_softmax.raised(old_top, z.max(-1, keepdims=True))
@@ -135,7 +123,6 @@ def _forward(
 
 def _backward(
     schedule: Schedule,
-    cap: float | None,
     precision: Any,
     with_lse: bool,
     inputs: WithSink,
@@ -168,7 +155,7 @@ def _backward(
 
         def scores(product: Array, biases: dict[str, Any]) -> Array:
             with_biases = _with_biases(visibility, biases)
-            return _scores(product, _transposed(queries), _transposed(with_biases), cap)
+            return visible_scores(product, _transposed(queries), _transposed(with_biases))
 
         z, pullback = jax.vjp(scores, times(k, q, axis=3), _biases(visibility))
         p = jnp.exp(z - top - log_total)
@@ -227,12 +214,6 @@ def _row_products(a: Array, b: Array) -> Array:
 
 def _transposed(tree: Any) -> Any:
     return map_pairwise(jnp.matrix_transpose, tree)
-
-
-def _scores(product: Array, queries: Queries, visibility: Visibility, cap: float | None) -> Array:
-    z = scoring.scores_from(product, queries, visibility)
-    z = jnp.where(visibility.where(), z, -jnp.inf) if visibility.hides_keys else z
-    return z if cap is None else normalizers.capped(z, cap)
 
 
 def _sink_scores(logit: Array | None, shift: Array | None, like: Array) -> Array:

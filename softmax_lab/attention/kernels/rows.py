@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -41,12 +42,12 @@ def attend(
         return jnp.concat([output, lse], axis=-1)
 
     rows = jnp.arange(queries).reshape(1, 1, queries, 1)
-    return strips.map_strips(
-        strip,
-        (operands.queries, rows),
-        operands.visibility,
-        (operands.k, operands.v),
-        # A user's normaliser may count on whole rows, as one that keeps the top k does. Dropout
-        # in one piece draws what Flax's own would.
-        staged=staged and normalizer.func in normalizers.BUILT_IN and dropout is None,
-    )
+    # A user's normaliser may count on whole rows, as one that keeps the top k does. Dropout in one
+    # piece draws what Flax's own would.
+    staged = staged and normalizer.func in normalizers.BUILT_IN and dropout is None
+    arguments = strip, (operands.queries, rows), operands.visibility, (operands.k, operands.v)
+    in_strips = functools.partial(strips.map_strips, *arguments, staged=staged)
+    size = strips.size_on_accelerator(*operands.queries.q.shape[:3], keys)
+    if not staged or size == strips.STRIP or operands.visibility.left is not None:
+        return in_strips()
+    return jax.lax.platform_dependent(cpu=in_strips, default=lambda: in_strips(size=size))
