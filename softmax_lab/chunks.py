@@ -1,14 +1,18 @@
-"""Goes through the rows of a table in chunks of one static length.
+"""The loops over an array's rows in chunks of one static length: `fold` and `map_padded`.
 
 The length need not divide the table, and padding the table would copy it. So a chunk that would run
 past the end steps back until it fits, and the rows that it shares with its neighbour are not new.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
+
+State = TypeVar("State")
 
 
 class Chunk(NamedTuple):
@@ -52,6 +56,35 @@ class Chunk(NamedTuple):
     def add(self, table: Array, rows: Array, axis: int = 0) -> Array:
         """The table with these values added to the chunk's rows."""
         return self.put(table, self.take(table, axis) + rows, axis)
+
+
+def fold(
+    visit: Callable[[State, Chunk], State],
+    state: State,
+    size: int,
+    length: int,
+    *,
+    reverse: bool = False,
+) -> State:
+    """`state = visit(state, chunk)` for each chunk of `length` among `size` rows."""
+    if length == size:
+        return visit(state, Chunk(0, size, size))
+
+    def step(state: State, first: Array) -> tuple[State, None]:
+        return visit(state, Chunk(first, length, size)), None
+
+    return lax.scan(step, state, first_rows(size, length), reverse=reverse)[0]
+
+
+def map_padded(
+    function: Callable[[Array], Array], ids: Int[Array, " n"], length: int, *, fill: Any
+) -> Array:
+    """`function` of at most `length` ids at a time. The last chunk is padded with `fill`."""
+    if not jax.export.is_symbolic_dim(ids.size):
+        length = min(length, max(1, ids.size))
+    count = (ids.size + length - 1) // length
+    padded = jnp.pad(ids, (0, count * length - ids.size), constant_values=fill)
+    return lax.collapse(lax.map(function, padded.reshape(count, length)), 0, 2)[: ids.size]
 
 
 def first_rows(size: int, length: int) -> Int[Array, " chunks"]:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from softmax_lab.errors import require
 from softmax_lab.heads import fused
-from softmax_lab.heads.base import Head, Hidden, Key, Params, static
+from softmax_lab.heads.base import Head, Hidden, Key, Params
 from softmax_lab.heads.initializers import init_table
 from softmax_lab.heads.kernels import routing
 from softmax_lab.heads.kernels.blocks import LogitBlock, block_scorer, block_scores
@@ -26,6 +26,7 @@ from softmax_lab.heads.kernels.sharding import varying_alike
 from softmax_lab.heads.kernels.streaming import WordScorer
 from softmax_lab.heads.prediction import drawing, selection
 from softmax_lab.heads.prediction.methods import Shortcuts
+from softmax_lab.heads.pytree import static
 from softmax_lab.heads.tokens import Tokens
 from softmax_lab.heads.vocabulary import cutoffs as cutting
 from softmax_lab.heads.vocabulary.counts import by_frequency, inverse, unigram

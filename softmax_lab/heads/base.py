@@ -1,11 +1,9 @@
 """The contract that every head keeps."""
 
-import copy
-import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, dataclass_transform
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +16,15 @@ from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.streaming import WordScorer
 from softmax_lab.heads.prediction import methods, split_table
 from softmax_lab.heads.prediction.exclusion import Exclusion
+from softmax_lab.heads.pytree import Pytree, compiled, static
 from softmax_lab.heads.tokens import (
     Tokens,
     Values,
     check_hidden,
     flatten,
+    for_each_row,
     from_rows,
+    id_lists,
     to_rows,
     weighted_losses,
 )
@@ -38,51 +39,7 @@ PerPosition = Annotated[Values, "*batch"]
 IdLists = Annotated[Values, "*#batch m"]
 
 
-def static(**options: Any) -> Any:
-    """Marks a head's field as a size or a setting: a number, a string or a tuple of them."""
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
-def compiled(method: Callable[..., Any], **options: Any) -> Any:
-    """`sharding.compiled` for a head's method. The hooks get the placement through `self`."""
-
-    @functools.wraps(method)
-    def on_mesh(head: Any, *args: Any, placement: sharding.Placement, **kwargs: Any) -> Any:
-        head = copy.copy(head)
-        head.__dict__["_placement"] = placement
-        return method(head, *args, **kwargs)
-
-    return sharding.compiled(on_mesh, **options)
-
-
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(static,))
-class _Pytree:
-    """Makes each subclass a frozen dataclass and a pytree, whose leaves are its unmarked fields.
-
-    `jax.tree_util.register_dataclass` would call `__init__` to rebuild a head, and so run a
-    subclass's `__post_init__` on tracers and on JAX's placeholders.
-    """
-
-    def __init_subclass__(cls: Any) -> None:
-        dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
-        fields = dataclasses.fields(cls)
-        settings = [field.name for field in fields if field.metadata.get("static")]
-        tables = [field.name for field in fields if field.name not in settings]
-        settings.append("_placement")
-
-        def unflatten(values: tuple[Any, ...], leaves: Any) -> Any:
-            head = object.__new__(cls)
-            head.__dict__.update(zip(settings + tables, (*values, *leaves), strict=True))
-            return head
-
-        def flatten_with_keys(head: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            leaves = [(jax.tree_util.GetAttrKey(name), getattr(head, name)) for name in tables]
-            return leaves, tuple(getattr(head, name) for name in settings)
-
-        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten)
-
-
-class Head(_Pytree):
+class Head(Pytree):
     """An output layer over `vocab_size` tokens: an immutable pytree whose leaves are fixed arrays.
 
     `hidden` is `[..., dim]` and `targets` is `[...]`. A position with weight 0 or a negative target
@@ -168,7 +125,7 @@ class Head(_Pytree):
     def score(self, params: Params, hidden: Vectors, ids: IdLists) -> Float[Array, "*batch m"]:
         """log p of a few ids, up to a constant a row: −∞ at a negative id, NaN past the last."""
         rows, shape = self._rows(params, hidden)
-        ids = _id_lists(ids, shape, "ids")
+        ids = id_lists(ids, shape, "ids")
         scores = self.scores(params, rows, jnp.clip(ids, 0, self.vocab_size - 1))
         scores = jnp.select([ids < 0, ids >= self.vocab_size], [-jnp.inf, jnp.nan], scores)
         return from_rows(scores, shape)
@@ -370,9 +327,9 @@ class Head(_Pytree):
         kinds: frozenset[methods.TemperatureKind],
     ) -> Array:
         rows, shape = self._rows(params, hidden)
-        temperature = _for_each_row(temperature, shape, "temperature").astype(rows.dtype)
+        temperature = for_each_row(temperature, shape, "temperature").astype(rows.dtype)
         if top_p is not None:
-            top_p = _for_each_row(top_p, shape, "top_p").astype(rows.dtype)
+            top_p = for_each_row(top_p, shape, "top_p").astype(rows.dtype)
         ids = methods.sample(self, params, rows, key, temperature, k, top_p, kinds)
         return from_rows(ids, shape)
 
@@ -382,7 +339,7 @@ class Head(_Pytree):
         exclude = check_ids(exclude, "exclude")
         if exclude.ndim == 1:
             return Exclusion.for_all(exclude, self.vocab_size)
-        return Exclusion.for_each(_id_lists(exclude, shape, "exclude"), self.vocab_size)
+        return Exclusion.for_each(id_lists(exclude, shape, "exclude"), self.vocab_size)
 
     def _tokens(self, params: Params, hidden: Any, targets: Any, weights: Any, key: Key) -> Tokens:
         require(key is not None or not self.stochastic, f"{self.spec} samples, and needs a key.")
@@ -393,23 +350,3 @@ class Head(_Pytree):
         self._refuse_misshapen(params)
         hidden = check_hidden(hidden, self.dim)
         return to_rows(hidden.astype(precise(hidden)), hidden.shape[:-1]), hidden.shape[:-1]
-
-
-def _id_lists(ids: Any, shape: tuple[Any, ...], name: str) -> Array:
-    ids = check_ids(ids, name)
-    require(
-        ids.ndim >= 1 and ids.shape[:-1] in (shape, ()),
-        f"{name} must be [m] or a list for each hidden state, {[*shape, 'm']}, not {ids.shape}.",
-    )
-    return to_rows(jnp.broadcast_to(ids, (*shape, ids.shape[-1])), shape)
-
-
-def _for_each_row(values: Any, shape: tuple[Any, ...], name: str) -> Array:
-    values = jnp.asarray(values)
-    values = values.reshape(()) if values.size == 1 else values
-    require(
-        values.ndim in (0, len(shape))
-        and all(ours in (1, theirs) for ours, theirs in zip(values.shape, shape, strict=False)),
-        f"{name} must be one number or have the shape of the batch, {shape}, not {values.shape}.",
-    )
-    return to_rows(jnp.broadcast_to(values, shape), shape)

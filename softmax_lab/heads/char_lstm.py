@@ -15,13 +15,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from softmax_lab import chunks
 from softmax_lab.errors import require
-from softmax_lab.heads.base import Head, Hidden, Params, static
+from softmax_lab.heads.base import Head, Hidden, Params
 from softmax_lab.heads.initializers import init_table
-from softmax_lab.heads.kernels import tiling
+from softmax_lab.heads.kernels import routing, tiling
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.sharding import varying_alike
 from softmax_lab.heads.prediction.methods import Shortcuts
+from softmax_lab.heads.pytree import static
 from softmax_lab.heads.vocabulary import spelling, trie
 
 SYMBOL_DIM = 32
@@ -132,29 +134,27 @@ class CharLSTM(Head):
         params = jax.tree.map(lambda leaf: leaf.astype(precise(leaf)), dict(params))
         # Inside `shard_map`, a device that stops early must not keep the others waiting.
         params, starts, ids = varying_alike((params, _dense(params["start"], hidden), ids))
-        return tiling.by_platform(lambda limits: self._in_tiles(params, starts, ids, limits))
+        return tiling.by_platform(lambda platform: self._in_tiles(params, starts, ids, platform))
 
-    def _in_tiles(self, params: Params, starts: Array, ids: Array, limits: tiling.Limits) -> Array:
+    def _in_tiles(
+        self, params: Params, starts: Array, ids: Array, platform: tiling.Platform
+    ) -> Array:
         """A CPU sorts the paths by length, so that a tile of short ones can stop early."""
-        count, is_known = ids.size, not jax.export.is_symbolic_dim(ids.size)
-        size = min(limits.spelt_paths, max(1, count)) if is_known else limits.spelt_paths
-        tiles = (count + size - 1) // size
-        flat = jnp.pad(ids.ravel(), (0, tiles * size - count), constant_values=-1)
-        order = jnp.arange(flat.size)
-        if not limits.static_loops:
+        flat, order = ids.ravel(), jnp.arange(ids.size)
+        if not platform.static_loops:
             order = jnp.argsort(jnp.where(flat < 0, 0, self.lengths[flat]))
 
         def walk(places: Array) -> Array:
-            tokens = jnp.minimum(places, count - 1) // ids.shape[1]
-            return self._walk(params, starts[tokens], flat[places], limits)
+            tokens = jnp.minimum(places, ids.size - 1) // ids.shape[1]
+            return self._walk(params, starts[tokens], routing.take(flat, places, fill=-1), platform)
 
-        walk_tile = walk if is_known and count <= _MOST_KEPT_PATHS else jax.checkpoint(walk)
-        values = lax.map(walk_tile, order.reshape(tiles, size)).ravel()
-        values = jnp.zeros_like(values).at[order].set(values, unique_indices=True)
-        return values[:count].reshape(ids.shape)
+        is_few = not jax.export.is_symbolic_dim(ids.size) and ids.size <= _MOST_KEPT_PATHS
+        walk_tile = walk if is_few else jax.checkpoint(walk)
+        values = chunks.map_padded(walk_tile, order, platform.spelt_paths, fill=ids.size)
+        return jnp.zeros_like(values).at[order].set(values, unique_indices=True).reshape(ids.shape)
 
     def _walk(
-        self, params: Params, state: State, ids: Int[Array, " paths"], limits: tiling.Limits
+        self, params: Params, state: State, ids: Int[Array, " paths"], platform: tiling.Platform
     ) -> Float[Array, " paths"]:
         """The log-probability of each word from its own starting state; 0 at a negative id."""
         symbols = self.spellings[ids].T.astype(jnp.int32)
@@ -176,7 +176,7 @@ class CharLSTM(Head):
 
         @jax.checkpoint
         def step(state: Array, column: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            if limits.static_loops:
+            if platform.static_loops:
                 return spell(state, *column)
             return lax.cond(column[0] < lengths.max(), spell, rest, state, *column)
 

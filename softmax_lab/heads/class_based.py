@@ -12,20 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from softmax_lab import online_softmax
+from softmax_lab import chunks, online_softmax
 from softmax_lab.chunks import Chunk, rows_of
 from softmax_lab.heads import fused
-from softmax_lab.heads.base import Head, Hidden, Key, Params, static
+from softmax_lab.heads.base import Head, Hidden, Key, Params
 from softmax_lab.heads.initializers import init_table, log_table
 from softmax_lab.heads.kernels import tiling
 from softmax_lab.heads.kernels.blocks import BANNED, LogitBlock, block_scorer, centered
 from softmax_lab.heads.kernels.routing import take
 from softmax_lab.heads.kernels.sharding import varying_alike
-from softmax_lab.heads.kernels.streaming import WordScorer, chunks_of
+from softmax_lab.heads.kernels.streaming import WordScorer, chunk_length
 from softmax_lab.heads.prediction import class_search, drawing
 from softmax_lab.heads.prediction.exclusion import Exclusion
 from softmax_lab.heads.prediction.methods import Shortcuts
 from softmax_lab.heads.prediction.selection import Found
+from softmax_lab.heads.pytree import static
 from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary.classes import assign
 from softmax_lab.heads.vocabulary.counts import inverse, unigram
@@ -199,8 +200,8 @@ def has_a_word(bias: Float[Array, " rows"], bounds: Array) -> Bool[Array, " clas
     def count() -> Array:
         return jnp.diff(jnp.cumulative_sum(~(bias < BANNED), include_initial=True)[bounds]) > 0
 
-    def on_platform(limits: tiling.Limits) -> Array:
-        if limits.static_loops:
+    def on_platform(platform: tiling.Platform) -> Array:
+        if platform.static_loops:
             return count()
         # On a CPU the running sum takes as long as a small batch's whole `log_prob`. A look at the
         # first and the last word of each class nearly always settles the matter.
@@ -214,20 +215,18 @@ def class_normalizers(
     logits: WordScorer, row_classes: Int[Array, " words"], like: PerClass
 ) -> tuple[PerClass, PerClass]:
     """Each class's `log Z = peak + log_total` for each token, in one pass over the words."""
-    firsts, count = chunks_of(logits, like.shape[1])
 
-    def step(state: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], None]:
-        (peak, total), chunk = state, Chunk(first, count, logits.size)
-        scores, classes = logits.scores(chunk.start, count).T, chunk.take(row_classes)
+    def visit(state: tuple[Array, Array], chunk: Chunk) -> tuple[Array, Array]:
+        peak, total = state
+        scores, classes = logits.scores(chunk.start, chunk.length).T, chunk.take(row_classes)
         peak, decay = online_softmax.raised(
             peak, peak.at[classes].max(jax.lax.stop_gradient(scores))
         )
         terms = jnp.where(chunk.is_new[:, None], jnp.exp(scores - peak[classes]), 0)
-        return (peak, (decay * total).at[classes].add(terms)), None
+        return peak, (decay * total).at[classes].add(terms)
 
-    (peak, total), _ = jax.lax.scan(
-        step, (online_softmax.lowest(like), jnp.zeros_like(like)), firsts
-    )
+    start = online_softmax.lowest(like), jnp.zeros_like(like)
+    peak, total = chunks.fold(visit, start, logits.size, chunk_length(logits, like.shape[1]))
     return peak, online_softmax.log_total(total)
 
 

@@ -15,10 +15,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from softmax_lab import optim
 from softmax_lab.errors import InputError, require
-from softmax_lab.heads.base import Head, Hidden, Key, Params, compiled, static
+from softmax_lab.heads.base import Head, Hidden, Key, Params
 from softmax_lab.heads.full import Full
 from softmax_lab.heads.initializers import init_table
 from softmax_lab.heads.kernels.precision import linear, precise
+from softmax_lab.heads.pytree import compiled, static
 from softmax_lab.heads.sampled_base import Sampled
 from softmax_lab.heads.tokens import Tokens
 from softmax_lab.heads.vocabulary import char_cnn, spelling

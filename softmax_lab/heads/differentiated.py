@@ -16,12 +16,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from softmax_lab.errors import require
 from softmax_lab.heads import fused
-from softmax_lab.heads.base import Head, Hidden, Key, Params, static
+from softmax_lab.heads.base import Head, Hidden, Key, Params
 from softmax_lab.heads.initializers import init_table, log_table
 from softmax_lab.heads.kernels.blocks import LogitBlock, block_scorer, block_scores, centered
 from softmax_lab.heads.kernels.precision import linear
 from softmax_lab.heads.kernels.routing import take
 from softmax_lab.heads.kernels.streaming import WordScorer
+from softmax_lab.heads.pytree import static
 from softmax_lab.heads.tokens import Tokens
 from softmax_lab.heads.vocabulary.counts import by_frequency, inverse, unigram
 from softmax_lab.heads.vocabulary.cutoffs import FIRST_CUT, GROWTH, NARROWEST, bands

@@ -8,12 +8,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from softmax_lab.errors import require
 from softmax_lab.heads import fused
-from softmax_lab.heads.base import Head, Hidden, Key, Params, static
+from softmax_lab.heads.base import Head, Hidden, Key, Params
 from softmax_lab.heads.initializers import init_table, log_table
 from softmax_lab.heads.kernels.blocks import LogitBlock, block_scorer, block_scores, centered
 from softmax_lab.heads.kernels.streaming import WordScorer
 from softmax_lab.heads.options import check_max_memory, check_soft_cap, check_z_loss
 from softmax_lab.heads.prediction import split_table
+from softmax_lab.heads.pytree import static
 from softmax_lab.heads.tokens import Tokens
 from softmax_lab.heads.vocabulary.counts import unigram
 

@@ -9,12 +9,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from softmax_lab import optim, variants
 from softmax_lab.errors import require
-from softmax_lab.heads.base import Key, Params, static
+from softmax_lab.heads.base import Key, Params
 from softmax_lab.heads.full import Full
 from softmax_lab.heads.initializers import log_table
 from softmax_lab.heads.kernels import gathered
 from softmax_lab.heads.kernels.blocks import LogitBlock, centered
 from softmax_lab.heads.options import check_soft_cap
+from softmax_lab.heads.pytree import static
 from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary import proposals
 from softmax_lab.heads.vocabulary.counts import unigram

@@ -15,11 +15,12 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from softmax_lab.errors import require
 from softmax_lab.heads import fused
-from softmax_lab.heads.base import Head, Key, Params, static
+from softmax_lab.heads.base import Head, Key, Params
 from softmax_lab.heads.full import Full
 from softmax_lab.heads.initializers import log_table
 from softmax_lab.heads.kernels import gathered, routing
 from softmax_lab.heads.options import check_soft_cap
+from softmax_lab.heads.pytree import static
 from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary.counts import unigram
 

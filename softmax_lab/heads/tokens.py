@@ -96,6 +96,28 @@ def check_hidden(hidden: Any, dim: int, name: str = "hidden") -> Array:
     return hidden if hidden.dtype == jnp.bfloat16 else hidden.astype(precise(hidden))
 
 
+def id_lists(ids: Any, shape: tuple[Any, ...], name: str) -> Array:
+    """One list of ids, or one for each position of the batch, as `[tokens, m]`."""
+    ids = check_ids(ids, name)
+    require(
+        ids.ndim >= 1 and ids.shape[:-1] in (shape, ()),
+        f"{name} must be [m] or a list for each hidden state, {[*shape, 'm']}, not {ids.shape}.",
+    )
+    return to_rows(jnp.broadcast_to(ids, (*shape, ids.shape[-1])), shape)
+
+
+def for_each_row(values: Any, shape: tuple[Any, ...], name: str) -> Array:
+    """One number, or one for each position of the batch, as `[tokens]`."""
+    values = jnp.asarray(values)
+    values = values.reshape(()) if values.size == 1 else values
+    require(
+        values.ndim in (0, len(shape))
+        and all(ours in (1, theirs) for ours, theirs in zip(values.shape, shape, strict=False)),
+        f"{name} must be one number or have the shape of the batch, {shape}, not {values.shape}.",
+    )
+    return to_rows(jnp.broadcast_to(values, shape), shape)
+
+
 def to_rows(values: Array, batch_shape: tuple[Any, ...]) -> Array:
     """Merges the batch axes into one. An empty batch gets one row of zeros."""
     rest = values.shape[len(batch_shape) :]

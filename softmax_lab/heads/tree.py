@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from softmax_lab.chunks import rows_of
-from softmax_lab.heads.base import Head, Hidden, Key, Params, static
+from softmax_lab.heads.base import Head, Hidden, Key, Params
 from softmax_lab.heads.initializers import init_table, log_table
 from softmax_lab.heads.kernels import row_products
 from softmax_lab.heads.kernels.blocks import LogitBlock, products, rows_at
@@ -26,6 +26,7 @@ from softmax_lab.heads.prediction import tree_search
 from softmax_lab.heads.prediction.exclusion import Exclusion
 from softmax_lab.heads.prediction.methods import Shortcuts
 from softmax_lab.heads.prediction.selection import Found
+from softmax_lab.heads.pytree import static
 from softmax_lab.heads.tokens import Tokens, weighted_losses
 from softmax_lab.heads.vocabulary import clustering, trees
 from softmax_lab.heads.vocabulary.counts import by_frequency, inverse, unigram

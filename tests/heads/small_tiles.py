@@ -11,7 +11,7 @@ from softmax_lab.heads.kernels import blocks, streaming, tiling
 from softmax_lab.heads.prediction import class_search, tree_search
 
 # Every loop takes several turns, both sizes of tile occur, and scores are both kept and recomputed.
-CPU = tiling.Limits(
+CPU = tiling.Platform(
     static_loops=False,
     chunk_scores=64,
     fewest_rows=4,
@@ -52,11 +52,11 @@ _LIMITS = jax.make_user_context(None)  # It is part of the key of every cache of
 
 
 @contextlib.contextmanager
-def tiles(limits, schedule=None):
+def tiles(platform, schedule=None):
     """Makes every platform use these limits and, if one is named, that schedule."""
-    with pytest.MonkeyPatch.context() as patch, _LIMITS((limits, schedule)):
-        patch.setattr(tiling, "CPU", limits)
-        patch.setattr(tiling, "ACCELERATOR", limits)
+    with pytest.MonkeyPatch.context() as patch, _LIMITS((platform, schedule)):
+        patch.setattr(tiling, "CPU", platform)
+        patch.setattr(tiling, "ACCELERATOR", platform)
         patch.setattr(streaming, "MIN_CHUNK_WORDS", 16)
         patch.setattr(streaming, "MAX_CHUNK_WORDS", 16)
         patch.setattr(blocks, "WHOLE_SCORES", 96)

@@ -373,10 +373,10 @@ def test_the_real_tiles_give_the_same_numbers(monkeypatch):
         by_table += np.outer(by_logits, hidden[token])
     expected = [x / len(live) for x in (total, by_hidden, by_table)]
     schedules = (tiling.CPU, None), (tiling.ACCELERATOR, "word_chunks"), (tiling.ACCELERATOR, None)
-    for limits, schedule in schedules:
-        if limits.static_loops and schedule is None:
+    for platform, schedule in schedules:
+        if platform.static_loops and schedule is None:
             # A GPU sums a whole row as a tree. A CPU would add its 60,001 terms one after another.
             monkeypatch.setattr(sums, "_in_one_pass", sums._in_two_passes)
-        with small_tiles.tiles(limits._replace(worth_skipping=2**30, narrow=0), schedule):
+        with small_tiles.tiles(platform._replace(worth_skipping=2**30, narrow=0), schedule):
             loss, grads = loss_and_grads(hidden, table, bias, np.int32(targets), ones)
-        assert relative_errors((loss, *grads[:2]), expected).max() < 1e-5, limits
+        assert relative_errors((loss, *grads[:2]), expected).max() < 1e-5, platform

@@ -18,14 +18,17 @@ from softmax_lab.heads.fused.skipping import Items, Tiles
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.kernels.blocks import LogitBlock
 from softmax_lab.heads.kernels.precision import precise
-from softmax_lab.heads.kernels.tiling import Limits
+from softmax_lab.heads.kernels.tiling import Platform
 
 
-def run(batch: Softmax, objective: Objective, limits: Limits) -> tuple[Totals, list[LogitBlock]]:
+def run(
+    batch: Softmax, objective: Objective, platform: Platform
+) -> tuple[Totals, list[LogitBlock]]:
     """The loss, and each block's gradient."""
+    batch = batch.replace(on_cpu=True)
     totals, grads = objective.no_totals(), [gradients.zeros(block) for block in batch.blocks]
-    for tiles in sizes.cpu_tiles(batch, limits):
-        totals, grads = _in_tiles(batch, objective, totals, grads, tiles, limits)
+    for tiles in sizes.cpu_tiles(batch, platform):
+        totals, grads = _in_tiles(batch, objective, totals, grads, tiles, platform)
     return totals, list(map(gradients.rounded, grads, batch.blocks))
 
 
@@ -35,13 +38,13 @@ def _in_tiles(
     totals: Totals,
     grads: list[LogitBlock],
     tiles: Tiles,
-    limits: Limits,
+    platform: Platform,
 ) -> Any:
-    rows = sizes.chunk_rows(batch, tiles.size, limits)
+    rows = sizes.chunk_rows(batch, tiles.size, platform)
 
     def visit(state: Any, items: Items) -> Any:
         (totals, grads, stores), softmax = state, batch.take(items)
-        multiply = tile.multiplier(softmax, on_cpu=True)
+        multiply = tile.multiplier(softmax)
 
         def sum_and_store(state: Any, words: tile.Words) -> Any:
             (sums, store), products = state, multiply(words)
@@ -57,29 +60,25 @@ def _in_tiles(
         sums, stores = softmax.no_sums(), list(stores)
         for i, length in enumerate(rows):
             sums, stores[i] = word_chunks.for_chunks(
-                sum_and_store, (sums, stores[i]), softmax, i, length, on_cpu=True
+                sum_and_store, (sums, stores[i]), softmax, i, length
             )
-        again = functools.partial(word_chunks.first_pass, rows=rows, on_cpu=True)
+        again = functools.partial(word_chunks.first_pass, rows=rows)
         sums = softmax.completed(sums, again)
         totals, cotangents = objective.add(totals, softmax, sums, items)
-        grads = word_chunks.second_pass(
-            softmax, rows, sums, cotangents, grads, items, products_of, on_cpu=True
-        )
+        grads = word_chunks.second_pass(softmax, rows, sums, cotangents, grads, items, products_of)
         return totals, grads, stores
 
     def visit_whole(state: Any, items: Items) -> Any:
         """With one chunk, nothing need be stored, and the passes share their exponentials."""
         (totals, grads), softmax = state, batch.take(items)
-        products = list(map(tile.multiplier(softmax, on_cpu=True), blocks))
+        products = list(map(tile.multiplier(softmax), blocks))
         sums = tile.sums_over(softmax, blocks, products)
         totals, cotangents = objective.add(totals, softmax, sums, items)
         grads = list(grads)
         for i, (words, block) in enumerate(zip(blocks, softmax.blocks, strict=True)):
             g, part = tile.by_products(softmax, words, products[i], sums, cotangents)
-            part = part._replace(table=tile.by_table(g, block.features, words.block, on_cpu=True))
-            by_features = skipping.put(
-                grads[i].features, items, tile.by_features(g, words, on_cpu=True)
-            )
+            part = part._replace(table=tile.by_table(g, block.features, words))
+            by_features = skipping.put(grads[i].features, items, tile.by_features(g, words))
             grads[i] = gradients.add(grads[i], part, words.chunk)._replace(features=by_features)
         return totals, grads
 
@@ -89,11 +88,11 @@ def _in_tiles(
 
     def empty_store(block: LogitBlock, size: int, length: int, is_stored: bool) -> Any:
         shape = (-(-size // length), length, tiles.size)
-        room = jnp.zeros_like(block.features, precise(block.features), shape)
-        return (room, batch.teacher and room) if is_stored else None
+        buffer = jnp.zeros_like(block.features, precise(block.features), shape)
+        return (buffer, batch.teacher and buffer) if is_stored else None
 
     # All tiles share the stores, which would otherwise be cleared for each.
-    stores = list(map(empty_store, batch.blocks, batch.sizes, rows, sizes.stored(batch, limits)))
+    stores = list(map(empty_store, batch.blocks, batch.sizes, rows, sizes.stored(batch, platform)))
     return skipping.for_tiles(visit, (totals, grads, stores), tiles)[:2]
 
 

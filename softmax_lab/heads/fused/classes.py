@@ -23,7 +23,7 @@ from softmax_lab.heads.kernels import routing, tiling
 from softmax_lab.heads.kernels.blocks import LogitBlock, in_place
 from softmax_lab.heads.kernels.precision import precise
 from softmax_lab.heads.kernels.sharding import Placement, varying_alike
-from softmax_lab.heads.kernels.tiling import Limits
+from softmax_lab.heads.kernels.tiling import Platform
 
 Spans = tuple[Int[Array, " tokens"], Int[Array, " tokens"]]
 """For each token, the first row of its class, and the row after the last."""
@@ -64,7 +64,7 @@ class _Pairs(NamedTuple):
 
 
 def _forward(
-    longest: int | None, limits: Limits, block: LogitBlock, targets: Array, spans: Any
+    longest: int | None, platform: Platform, block: LogitBlock, targets: Array, spans: Any
 ) -> Sums:
     def visit(found: Sums, pairs: _Pairs) -> Sums:
         items, logits = pairs.items, pairs.logits
@@ -81,11 +81,16 @@ def _forward(
         )
 
     start = Softmax([block], targets).no_sums()
-    return _for_pairs(visit, start, block, targets, spans, longest, limits)
+    return _for_pairs(visit, start, block, targets, spans, longest, platform)
 
 
 def _backward(
-    longest: int | None, limits: Limits, block: LogitBlock, targets: Array, spans: Any, known: Any
+    longest: int | None,
+    platform: Platform,
+    block: LogitBlock,
+    targets: Array,
+    spans: Any,
+    known: Any,
 ) -> LogitBlock:
     def visit(grad: LogitBlock, pairs: _Pairs) -> LogitBlock:
         peak, by_others, by_target = (routing.take(x, pairs.items)[:, None] for x in known)
@@ -101,7 +106,7 @@ def _backward(
 
     zeros = gradients.zeros(block)
     zeros = zeros._replace(features=zeros.features.astype(precise(zeros.features)))
-    grad = _for_pairs(visit, zeros, block, targets, spans, longest, limits)
+    grad = _for_pairs(visit, zeros, block, targets, spans, longest, platform)
     return jax.tree.map(lambda x, like: x.astype(like.dtype), grad, block._replace(bias_shift=None))
 
 
@@ -112,10 +117,14 @@ def _for_pairs(
     targets: Array,
     spans: Spans,
     longest: int | None,
-    limits: Limits,
+    platform: Platform,
 ) -> Any:
     """Folds `visit(state, pairs)` over all pairs of a tile and a chunk that share a class."""
-    (tokens,), size, length = targets.shape, limits.class_tokens, min(limits.class_rows, block.rows)
+    (tokens,), size, length = (
+        targets.shape,
+        platform.class_tokens,
+        min(platform.class_rows, block.rows),
+    )
     tiles, chunks = (tokens + size - 1) // size, -(-block.rows // length)
     order = jnp.pad(
         routing.by_key(targets).order, (0, tiles * size - tokens), constant_values=tokens
@@ -126,15 +135,15 @@ def _for_pairs(
     end = (stop + length - 1) // length
     earlier = jnp.where(jnp.arange(tiles * size) % size == 0, 0, jnp.roll(end, 1))
     pairs_so_far = jnp.cumsum(jnp.maximum(end - jnp.maximum(start // length, earlier), 0))
-    count, at_once = routing.largest_in_batch(pairs_so_far[-1]), limits.class_pairs
-    if limits.static_loops and longest is not None:
+    count, at_once = routing.largest_in_batch(pairs_so_far[-1]), platform.class_pairs
+    if platform.static_loops and longest is not None:
         # Neighbouring tiles share the chunks of one class at most, which bounds the pairs.
         shared = min(chunks, (longest + length - 2) // length + 1)
         count = jax.core.min_dim(chunks + (tiles - 1) * shared, tokens * shared)
         if isinstance(count, int):
             at_once = -(-count // -(-count // at_once))
 
-    bisect = isinstance(tokens, int) and tokens > 4096 and not limits.static_loops
+    bisect = isinstance(tokens, int) and tokens > 4096 and not platform.static_loops
 
     def turn(number: Array, state: Any) -> Any:
         pair = number * at_once + jnp.arange(at_once)
@@ -178,7 +187,7 @@ def _dot(left: Array, right: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _on_platform(function: Callable[..., Any], longest: int | None, *arrays: Any) -> Any:
-    return tiling.by_platform(lambda limits: function(longest, limits, *arrays))
+    return tiling.by_platform(lambda platform: function(longest, platform, *arrays))
 
 
 @_on_platform.defjvp
@@ -186,8 +195,8 @@ def _differentiate_again(
     function: Callable[..., Any], longest: int | None, primals: Any, tangents: Any
 ) -> Any:
     """Second derivatives go through the loop of static length, which has a reverse mode."""
-    limits = tiling.ACCELERATOR._replace(static_loops=True)
-    static = functools.partial(function, longest or primals[0].rows, limits)
+    platform = tiling.ACCELERATOR._replace(static_loops=True)
+    static = functools.partial(function, longest or primals[0].rows, platform)
     return jax.jvp(static, primals, tangents)
 
 

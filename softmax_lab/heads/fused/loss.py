@@ -128,10 +128,10 @@ def _one_go_forward(
 ) -> Any:
     objectives = [Objective(functools.partial(_total, token_loss), weights, own) for own in scalars]
 
-    def on_platform(limits: tiling.Limits) -> Any:
-        if limits.static_loops:
-            return token_tiles.run(softmaxes, objectives, limits)
-        return [cache_tiles.run(*job, limits) for job in zip(softmaxes, objectives, strict=True)]
+    def on_platform(platform: tiling.Platform) -> Any:
+        if platform.static_loops:
+            return token_tiles.run(softmaxes, objectives, platform)
+        return [cache_tiles.run(*job, platform) for job in zip(softmaxes, objectives, strict=True)]
 
     totals, by_blocks = zip(*tiling.by_platform(on_platform), strict=True)
     losses, by_weights, by_scalars = zip(*totals, strict=True)

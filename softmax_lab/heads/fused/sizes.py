@@ -9,7 +9,7 @@ from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.kernels import tiling
 from softmax_lab.heads.kernels.blocks import LogitBlock, TableLayout
 from softmax_lab.heads.kernels.precision import precise
-from softmax_lab.heads.kernels.tiling import Limits
+from softmax_lab.heads.kernels.tiling import Platform
 
 TYPICAL_TOKENS = 8192
 """What to size the chunks for where the batch is symbolic."""
@@ -62,7 +62,7 @@ def _fits(softmax: Softmax, logit_bytes: int) -> bool:
 # Tokens.
 
 
-def capacities(softmaxes: Sequence[Softmax], limits: Limits) -> list[tuple[Any, ...]]:
+def capacities(softmaxes: Sequence[Softmax], platform: Platform) -> list[tuple[Any, ...]]:
     """The rising numbers of live tokens to compile for, with one number for each softmax.
 
     The last holds every token. The others lie a little above a quarter and a half of the batch or,
@@ -70,7 +70,7 @@ def capacities(softmaxes: Sequence[Softmax], limits: Limits) -> list[tuple[Any, 
     """
     tokens = softmaxes[0].tokens
     everything = (tokens,) * len(softmaxes)
-    if not isinstance(tokens, int) or not pays_to_skip(softmaxes, tokens, limits):
+    if not isinstance(tokens, int) or not pays_to_skip(softmaxes, tokens, platform):
         return [everything]
     factors = (1.2, 4) if any(softmax.share < 1 for softmax in softmaxes) else (9 / 32, 5 / 8)
     step = 64 if tokens >= 1024 else 1
@@ -81,28 +81,30 @@ def capacities(softmaxes: Sequence[Softmax], limits: Limits) -> list[tuple[Any, 
     return sorted({*found, everything})
 
 
-def pays_to_skip(softmaxes: Sequence[Softmax], tokens: int, limits: Limits) -> bool:
+def pays_to_skip(softmaxes: Sequence[Softmax], tokens: int, platform: Platform) -> bool:
     """Whether a pass has enough multiplications. A narrow logit counts for its traffic."""
     blocks = [block for softmax in softmaxes for block in softmax.blocks]
-    work = tokens * sum(block.rows * max(block.width, 3 * limits.narrow) for block in blocks)
+    work = tokens * sum(block.rows * max(block.width, 3 * platform.narrow) for block in blocks)
     # A tail is known to skip most tokens, where a batch may have no masked one.
-    return work * (8 if softmaxes[-1].share < 1 else 1) >= limits.worth_skipping
+    return work * (8 if softmaxes[-1].share < 1 else 1) >= platform.worth_skipping
 
 
-def tile_and_strip(softmax: Softmax, tokens: int, limits: Limits, *, skip: bool) -> tuple[int, int]:
+def tile_and_strip(
+    softmax: Softmax, tokens: int, platform: Platform, *, skip: bool
+) -> tuple[int, int]:
     """The tokens in a tile of `token_tiles`, and in each of its strips."""
     words = sum(softmax.sizes)
     width = sum(block.table.size for block in softmax.blocks) // words
-    scores = limits.tile_scores if softmax.share == 1 else limits.tile_scores // 4
-    if limits.narrow <= width < limits.strip_width:
+    scores = platform.tile_scores if softmax.share == 1 else platform.tile_scores // 4
+    if platform.narrow <= width < platform.strip_width:
         scores //= 2  # Its float32 logits are held whole.
     # A tile or a strip of fewer tokens than these is bound by its traffic with the table.
-    most = max(scores // words, min(limits.tile_tokens, 2 * width))
-    strip = max(limits.chunk_scores // words, limits.strip_tokens)
-    if width < limits.strip_width:
+    most = max(scores // words, min(platform.tile_tokens, 2 * width))
+    strip = max(platform.chunk_scores // words, platform.strip_tokens)
+    if width < platform.strip_width:
         strip = most  # XLA then writes g and sums the bias's gradient in one pass.
     if skip:  # A narrow table's kernels are short, so it takes fewer tiles.
-        least = limits.tile_tokens * (2 if width < limits.narrow else 1)
+        least = platform.tile_tokens * (2 if width < platform.narrow else 1)
         most = min(most, max(least, math.ceil(tokens / SKIPPED_TILES)))
     size = _evenly(tokens, most, 1)
     strips = max(1, round(size / strip))
@@ -111,32 +113,32 @@ def tile_and_strip(softmax: Softmax, tokens: int, limits: Limits, *, skip: bool)
     return strips * strip, strip
 
 
-def cpu_tiles(softmax: Softmax, limits: Limits) -> list[skipping.Tiles]:
+def cpu_tiles(softmax: Softmax, platform: Platform) -> list[skipping.Tiles]:
     """A CPU's tiles of tokens and, where it pays, small ones for the tokens that are left over."""
-    tokens, size = softmax.tokens, limits.tile_tokens
+    tokens, size = softmax.tokens, platform.tile_tokens
     if not isinstance(tokens, int):
         return [skipping.tiles_of(softmax, size, skip=True)]
-    if scores := _stored_scores(softmax, stored(softmax, limits)):
-        size = min(size, limits.tile_scores // scores)
+    if scores := _stored_scores(softmax, stored(softmax, platform)):
+        size = min(size, platform.tile_scores // scores)
     if softmax.max_memory is not None and _has_narrow_table(softmax):
         size = tokens  # Several tiles would need a float32 copy of the table's gradient.
     elif softmax.share < 1:
         expected = int(softmax.share * tokens / 4) // 32 * 32
-        size = min(size, tokens, max(limits.tile_tokens // SMALL_TILES, expected, 1))
+        size = min(size, tokens, max(platform.tile_tokens // SMALL_TILES, expected, 1))
     else:
         size = _evenly(tokens, size, 16)
     tiles = skipping.tiles_of(softmax, size, skip=True)
-    if softmax.share < 1 or size < SMALL_TILES or not pays_to_skip([softmax], size, limits):
+    if softmax.share < 1 or size < SMALL_TILES or not pays_to_skip([softmax], size, platform):
         return [tiles]
     return skipping.with_small_tiles(tiles, size // SMALL_TILES, SMALL_TILES // 2)
 
 
-def stored(softmax: Softmax, limits: Limits) -> list[bool]:
+def stored(softmax: Softmax, platform: Platform) -> list[bool]:
     """For each block, whether a CPU stores a tile's products between the passes."""
-    wide = [block.width >= limits.narrow for block in softmax.blocks]
-    least = min(softmax.tokens, limits.tile_tokens // 2) if isinstance(softmax.tokens, int) else 1
-    has_room = least * _stored_scores(softmax, wide) <= limits.tile_scores
-    return [is_wide and has_room for is_wide in wide]
+    wide = [block.width >= platform.narrow for block in softmax.blocks]
+    least = min(softmax.tokens, platform.tile_tokens // 2) if isinstance(softmax.tokens, int) else 1
+    fits = least * _stored_scores(softmax, wide) <= platform.tile_scores
+    return [is_wide and fits for is_wide in wide]
 
 
 def _stored_scores(softmax: Softmax, is_stored: Sequence[bool]) -> int:
@@ -147,28 +149,26 @@ def _stored_scores(softmax: Softmax, is_stored: Sequence[bool]) -> int:
 # Words.
 
 
-def chunk_rows(softmax: Softmax, tokens: Any, limits: Limits) -> list[int]:
+def chunk_rows(softmax: Softmax, tokens: Any, platform: Platform) -> list[int]:
     """For each block, the words in a chunk that meets this many tokens."""
     tokens = tokens if isinstance(tokens, int) else TYPICAL_TOKENS
 
     def rows(size: int, block: LogitBlock) -> int:
         # A chunk's vectors are copied too, which matters where the tokens are few.
-        most = min(limits.chunk_scores // tokens, limits.whole_scores // block.width)
-        most = max(most, limits.fewest_rows)
-        if size * max(tokens, block.width) <= limits.whole_scores:
+        most = min(platform.chunk_scores // tokens, platform.whole_scores // block.width)
+        most = max(most, platform.fewest_rows)
+        if size * max(tokens, block.width) <= platform.whole_scores:
             most = size
         if softmax.max_memory is not None:
-            per_token = (1 if limits.static_loops else 2) * _product_bytes(
-                softmax
-            ) + _gradient_bytes(softmax)
-            per_row = tokens * per_token + (8 if limits.static_loops else 12) * sum(
-                side.width for side in _sides(softmax)
-            )
+            # A CPU holds a second copy of the products, and a third of the chunk's vectors.
+            of_products, of_vectors = (1, 2) if platform.static_loops else (2, 3)
+            per_logit = of_products * _product_bytes(softmax) + _gradient_bytes(softmax)
+            per_row = tokens * per_logit + 4 * of_vectors * sum(x.width for x in _sides(softmax))
             # Below a quarter of what the batch needs anyway, a chunk saves little and is slow.
             needed = _batch_bytes(softmax, softmax.tokens)
-            room = max(softmax.max_memory - needed, needed // 4)
-            most = min(most, max(room // per_row, 1))
-        if not limits.static_loops or not 2 * BLOCK <= most < size:
+            spare = max(softmax.max_memory - needed, needed // 4)
+            most = min(most, max(spare // per_row, 1))
+        if not platform.static_loops or not 2 * BLOCK <= most < size:
             return _evenly(size, most, 8)
 
         def work(rows: int) -> float:
@@ -181,11 +181,11 @@ def chunk_rows(softmax: Softmax, tokens: Any, limits: Limits) -> list[int]:
     return list(map(rows, softmax.sizes, softmax.blocks))
 
 
-def kept_rows(softmax: Softmax, number: int, limits: Limits) -> int:
+def kept_rows(softmax: Softmax, number: int, platform: Platform) -> int:
     """The words in a chunk of `all_logits`. A divisor of the block spares a copy of its table."""
-    size, rows = softmax.sizes[number], chunk_rows(softmax, softmax.tokens, limits)[number]
-    is_whole = rows == size or size * softmax.tokens <= limits.whole_scores
-    if is_whole or limits.static_loops or softmax.blocks[number].layout is TableLayout.DV:
+    size, rows = softmax.sizes[number], chunk_rows(softmax, softmax.tokens, platform)[number]
+    is_whole = rows == size or size * softmax.tokens <= platform.whole_scores
+    if is_whole or platform.static_loops or softmax.blocks[number].layout is TableLayout.DV:
         return size
     return min(range(rows // 2 + 1, 2 * rows), key=lambda n: (size % n != 0, abs(n - rows)))
 

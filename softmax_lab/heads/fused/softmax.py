@@ -39,6 +39,7 @@ class Softmax:
         share: About what share of the tokens have a target, to size the tiles.
         wanted: What to compute beyond the target's probability and log Z.
         max_memory: The bytes of temporaries that a schedule may take.
+        on_cpu: Whether the products are laid out for a CPU. The schedule sets it.
     """
 
     blocks: Sequence[LogitBlock]
@@ -54,6 +55,7 @@ class Softmax:
     share: float = dataclasses.field(default=1.0, metadata=_STATIC)
     wanted: ExtraSums = dataclasses.field(default_factory=ExtraSums, metadata=_STATIC)
     max_memory: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    on_cpu: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def tokens(self) -> Any:

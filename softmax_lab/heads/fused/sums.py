@@ -185,8 +185,8 @@ def relative_to(peaks: Sums, logits: Logits, wanted: ExtraSums) -> Sums:
 def summed(logits: Logits, wanted: ExtraSums) -> Sums:
     """The sums of these logits."""
 
-    def on_platform(limits: tiling.Limits) -> Sums:
-        return (_in_one_pass if limits.static_loops else _in_two_passes)(logits, wanted)
+    def on_platform(platform: tiling.Platform) -> Sums:
+        return (_in_one_pass if platform.static_loops else _in_two_passes)(logits, wanted)
 
     sums = tiling.by_platform(on_platform)
     return sums._replace(target=logits.target, listed=logits.listed)

@@ -39,6 +39,7 @@ class Words(NamedTuple):
         teacher: The same for the teacher.
         first: The id of the first word that is read.
         counted: The rows that are not padding, and that no earlier chunk had. None is all.
+        on_cpu: Whether its products are laid out for a CPU.
         transposed: The vectors as `[width, words]`, where a CPU has made that ahead of its loop.
     """
 
@@ -48,12 +49,11 @@ class Words(NamedTuple):
     teacher: LogitBlock | None
     first: int | Array
     counted: Bool[Array, " words"] | None
+    on_cpu: bool
     transposed: Array | None = None
 
 
-def words_of(
-    softmax: Softmax, number: int, chunk: Chunk, *, on_cpu: bool = False, given: Array | None = None
-) -> Words:
+def words_of(softmax: Softmax, number: int, chunk: Chunk, given: Array | None = None) -> Words:
     """Reads a chunk of a block, unless its vectors are `given`."""
     first = chunk.start + sum(softmax.sizes[:number])
     first = first if softmax.first is None else first + softmax.first
@@ -62,12 +62,12 @@ def words_of(
     if chunk.size % chunk.length:
         counted = chunk.is_new if is_word is None else chunk.is_new & is_word
 
-    def read(block: LogitBlock, given: Array | None = None) -> LogitBlock:
-        axis, dtype = block.layout.value, block.features.dtype
-        table, row = in_place(block.table, chunk.first) if on_cpu else (block.table, chunk.first)
-        vectors = (chunk._replace(first=row).take(table, axis) if given is None else given).astype(
-            dtype
-        )
+    def read(block: LogitBlock, vectors: Any = None) -> LogitBlock:
+        axis, table, row = block.layout.value, block.table, chunk.first
+        if vectors is None:
+            table, row = in_place(table, row) if softmax.on_cpu else (table, row)
+            vectors = chunk._replace(first=row).take(table, axis)
+        vectors = vectors.astype(block.features.dtype)
         bias, offset = jax.tree.map(
             lambda values: chunk.take(values).astype(precise(vectors)), (block.bias, block.offset)
         )
@@ -77,7 +77,8 @@ def words_of(
         return block._replace(features=ABSENT, table=vectors, bias=bias, offset=offset)
 
     teacher = softmax.teacher and read(softmax.teacher)
-    return Words(number, chunk, read(softmax.blocks[number], given), teacher, first, counted)
+    block = read(softmax.blocks[number], given)
+    return Words(number, chunk, block, teacher, first, counted, softmax.on_cpu)
 
 
 def all_words(softmax: Softmax) -> list[Words]:
@@ -85,9 +86,7 @@ def all_words(softmax: Softmax) -> list[Words]:
     return [words_of(softmax, i, Chunk(0, size, size)) for i, size in enumerate(softmax.sizes)]
 
 
-def product(
-    columns: Float[Array, "width tokens"], block: LogitBlock, *, on_cpu: bool = False
-) -> PerLogit:
+def product(columns: Float[Array, "width tokens"], block: LogitBlock, *, on_cpu: bool) -> PerLogit:
     """`W · h`, multiplied in the features' type and summed in at least float32."""
     if on_cpu and block.layout is TableLayout.VD:
         return _dot(block.table, columns, on_cpu)
@@ -95,13 +94,13 @@ def product(
     return lax.optimization_barrier(_dot(columns.T, vectors, on_cpu)).T
 
 
-def multiplier(softmax: Softmax, *, on_cpu: bool = False) -> Callable[[Words], Products]:
+def multiplier(softmax: Softmax) -> Callable[[Words], Products]:
     """The function that gives these tokens' products with some words.
 
     The features are transposed here, ahead of any loop. Inside one, XLA would fold that into a
     product that a CPU cannot run in bfloat16.
     """
-    columns = [block.features.T for block in softmax.blocks]
+    columns, on_cpu = [block.features.T for block in softmax.blocks], softmax.on_cpu
     teacher_columns = None if softmax.teacher is None else softmax.teacher.features.T
 
     def products(words: Words) -> Products:
@@ -159,9 +158,9 @@ def by_products(
     return g.astype(block.table.dtype), by_parameters
 
 
-def by_features(g: PerLogit, words: Words, *, on_cpu: bool = False) -> Float[Array, "tokens width"]:
+def by_features(g: PerLogit, words: Words) -> Float[Array, "tokens width"]:
     """`gᵀ · W`."""
-    (rows, tokens), block = g.shape, words.block
+    (rows, tokens), block, on_cpu = g.shape, words.block, words.on_cpu
     vectors = block.table if block.layout is TableLayout.VD else block.table.T
     if on_cpu and comes_transposed(tokens, block):
         transposed = _barrier(vectors.T, on_cpu) if words.transposed is None else words.transposed
@@ -178,9 +177,10 @@ def comes_transposed(tokens: Any, block: LogitBlock) -> bool:
     return block.layout is TableLayout.VD and tokens >= block.table.shape[1]
 
 
-def by_table(g: PerLogit, features: Array, block: LogitBlock, *, on_cpu: bool = False) -> Array:
+def by_table(g: PerLogit, features: Array, words: Words) -> Array:
     """`g · h`, in the table's layout."""
-    if block.layout is TableLayout.DV:
+    on_cpu = words.on_cpu
+    if words.block.layout is TableLayout.DV:
         return _dot(_barrier(features.T, on_cpu), _barrier(g.T, on_cpu), on_cpu)
     return _dot(g, features, on_cpu)
 

@@ -11,38 +11,38 @@ be large, so those are made a strip of the tile at a time, and only their gradie
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
+from softmax_lab import chunks
 from softmax_lab.chunks import Chunk
 from softmax_lab.heads.fused import gradients, sizes, skipping, tile
 from softmax_lab.heads.fused.gradients import Objective, Totals
 from softmax_lab.heads.fused.softmax import Softmax
 from softmax_lab.heads.kernels.blocks import ABSENT, LogitBlock
-from softmax_lab.heads.kernels.tiling import Limits
+from softmax_lab.heads.kernels.tiling import Platform
 
 Result = tuple[Totals, list[LogitBlock]]
 
 
-def run(softmaxes: list[Softmax], objectives: list[Objective], limits: Limits) -> list[Result]:
+def run(softmaxes: list[Softmax], objectives: list[Objective], platform: Platform) -> list[Result]:
     """Each softmax's loss, and its blocks' gradients."""
     if len(softmaxes) == 1:
         (softmax,), (objective,) = softmaxes, objectives
-        skip = sizes.pays_to_skip(softmaxes, softmax.tokens, limits)
-        return [_on_live_tokens(softmax, objective, softmax.tokens, limits, skip=skip)]
+        skip = sizes.pays_to_skip(softmaxes, softmax.tokens, platform)
+        return [_on_live_tokens(softmax, objective, softmax.tokens, platform, skip=skip)]
 
     # The tails of adaptive softmax are small, so they share one choice of capacities.
     def at(*capacities: int) -> list[Result]:
         jobs = zip(softmaxes, objectives, capacities, strict=True)
-        return [_on_live_tokens(*job, limits, skip=False) for job in jobs]
+        return [_on_live_tokens(*job, platform, skip=False) for job in jobs]
 
-    return skipping.at_capacity(at, softmaxes, sizes.capacities(softmaxes, limits))
+    return skipping.at_capacity(at, softmaxes, sizes.capacities(softmaxes, platform))
 
 
 def _on_live_tokens(
-    batch: Softmax, objective: Objective, capacity: int, limits: Limits, *, skip: bool
+    batch: Softmax, objective: Objective, capacity: int, platform: Platform, *, skip: bool
 ) -> Result:
     """Moves the live tokens to the front, fills up the last tile, and afterwards undoes both."""
-    size, strip = sizes.tile_and_strip(batch, capacity, limits, skip=skip)
+    size, strip = sizes.tile_and_strip(batch, capacity, platform, skip=skip)
     if size == batch.tokens:
         return _in_tiles(batch, objective, size, strip, skip=False)
     order, restore = skipping.live_first(batch, capacity + -capacity % size)
@@ -68,33 +68,32 @@ def _in_tiles(given: Softmax, objective: Objective, size: int, strip: int, *, sk
         return totals, grads, gs
 
     def visit_tile(state: Any, tokens: Chunk) -> Any:
-        def turn(number: Any, state: Any) -> Any:
-            (totals, grads, room), first = state, number * strip
-            own = tokens._replace(first=tokens.first + first, length=strip)
-            totals, grads, gs = visit_strip(totals, grads, own)
-            return totals, grads, list(map(Chunk(first, strip, size).put, room, gs))
+        def store_strip(state: Any, own: Chunk) -> Any:
+            totals, grads, buffers = state
+            part = Chunk(tokens.first + own.first, strip, batch.tokens)
+            totals, grads, gs = visit_strip(totals, grads, part)
+            return totals, grads, list(map(own.put, buffers, gs))
 
         if strip == size:
-            (totals, grads, gs), room = visit_strip(state[0], state[1], tokens), []
+            (totals, grads, gs), buffers = visit_strip(state[0], state[1], tokens), []
         else:
-            totals, grads, gs = lax.fori_loop(0, size // strip, turn, state)
-            room = gs
+            totals, grads, gs = chunks.fold(store_strip, state, size, strip)
+            buffers = gs
         for i, (words, g) in enumerate(zip(blocks, gs, strict=True)):
-            by_table = tile.by_table(g.T, tokens.take(batch.blocks[i].features), words.block)
+            by_table = tile.by_table(g.T, tokens.take(batch.blocks[i].features), words)
             by_features = tokens.put(grads[i].features, tile.by_features(g.T, words))
             grads[i] = gradients.add(grads[i], LogitBlock(ABSENT, by_table), words.chunk)
             grads[i] = grads[i]._replace(features=by_features)
-        return totals, grads, room
+        return totals, grads, buffers
 
-    def turn(number: Any, state: Any) -> Any:
-        tokens = Chunk(number * size, size, batch.tokens)
+    def visit_if_live(state: Any, tokens: Chunk) -> Any:
         if not skip:
             return visit_tile(state, tokens)
         return skipping.only_if(batch.targets[tokens.first] >= 0, visit_tile, state, tokens)
 
-    # All tiles share the room for g, which would otherwise be cleared for each.
+    # All tiles share the buffers for g, which would otherwise be cleared for each.
     shapes = [(size, rows) for rows in batch.sizes] if strip < size else []
-    room = [jnp.zeros_like(blocks[0].block.table, shape=shape) for shape in shapes]
-    start = objective.no_totals(), [gradients.zeros(block) for block in batch.blocks], room
-    totals, grads, _ = lax.fori_loop(0, batch.tokens // size, turn, start)
+    buffers = [jnp.zeros_like(blocks[0].block.table, shape=shape) for shape in shapes]
+    start = objective.no_totals(), [gradients.zeros(block) for block in batch.blocks], buffers
+    totals, grads, _ = chunks.fold(visit_if_live, start, batch.tokens, size)
     return totals, list(map(gradients.rounded, grads, given.blocks))

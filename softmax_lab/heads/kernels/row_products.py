@@ -59,7 +59,7 @@ def _products(block: LogitBlock, rows: Lists, sizes: Sizes) -> PerEntry:
     top_table, top_bias = _top(block, sizes.top)
     top_logits = linear(block.features, top_table) + top_bias
     lower_rows = jnp.where(rows < sizes.top, -1, rows)
-    lower = tiling.by_platform(lambda limits: _gathered_products(limits, block, lower_rows))
+    lower = tiling.by_platform(lambda platform: _gathered_products(platform, block, lower_rows))
     return jax.vmap(take)(top_logits, rows).astype(lower.dtype) + lower
 
 
@@ -102,7 +102,9 @@ def _gradients(
     features = block.features
     lower_rows, slots = (jnp.where(rows < top, -1, x.reshape(rows.shape)) for x in (rows, slots))
     by_features, by_table, by_bias = tiling.by_platform(
-        lambda limits: _gathered_gradients(limits, block, lower_rows, cotangent, slots, ids.size)
+        lambda platform: _gathered_gradients(
+            platform, block, lower_rows, cotangent, slots, ids.size
+        )
     )
     by_logits = jax.vmap(_add)(jnp.zeros((rows.shape[0], top), features.dtype), rows, cotangent)
     by_features += by_logits @ _top(block, top)[0].astype(features.dtype)
@@ -112,25 +114,25 @@ def _gradients(
     return by_features, by_table, by_bias.at[:top].add(by_logits.sum(axis=1))
 
 
-def _gathered_products(limits: tiling.Limits, block: LogitBlock, rows: Lists) -> PerEntry:
+def _gathered_products(platform: tiling.Platform, block: LogitBlock, rows: Lists) -> PerEntry:
     def logits(features: Array, own: Array) -> Array:
         assert block.bias is not None
         values = jnp.sum(features * take(block.table, own), axis=-1) + take(block.bias, own)
         return values.astype(features.dtype)
 
-    if _takes_padding(limits, rows):
-        groups = lax.map(lambda own: logits(block.features[:, None], own), _groups(limits, rows))
+    if _takes_padding(platform, rows):
+        groups = lax.map(lambda own: logits(block.features[:, None], own), _groups(platform, rows))
         return jnp.moveaxis(groups, 0, 1).reshape(rows.shape[0], -1)[:, : rows.shape[1]]
 
     def visit(entries: Array, tokens: Array, own: Array, values: Array) -> Array:
         return routing.put(values, entries, logits(take(block.features, tokens), own))
 
     zeros = jnp.zeros_like(rows, block.features.dtype).ravel()
-    return _for_entries(limits, rows, visit, zeros).reshape(rows.shape)
+    return _for_entries(platform, rows, visit, zeros).reshape(rows.shape)
 
 
 def _gathered_gradients(
-    limits: tiling.Limits,
+    platform: tiling.Platform,
     block: LogitBlock,
     rows: Lists,
     cotangent: PerEntry,
@@ -159,33 +161,39 @@ def _gathered_gradients(
 
     like = functools.partial(jnp.zeros_like, features)
     zeros = like(), like(shape=(size, features.shape[1])), like(shape=(size,))
-    if _takes_padding(limits, rows):
-        groups = _groups(limits, rows), _groups(limits, cotangent, fill=0), _groups(limits, slots)
+    if _takes_padding(platform, rows):
+        groups = (
+            _groups(platform, rows),
+            _groups(platform, cotangent, fill=0),
+            _groups(platform, slots),
+        )
         return lax.scan(add_group, zeros, groups)[0]
-    return _for_entries(limits, rows, add_entries, zeros)
+    return _for_entries(platform, rows, add_entries, zeros)
 
 
-def _takes_padding(limits: tiling.Limits, rows: Lists) -> bool:
-    return limits.static_loops or jax.export.is_symbolic_dim(rows.size)
+def _takes_padding(platform: tiling.Platform, rows: Lists) -> bool:
+    return platform.static_loops or jax.export.is_symbolic_dim(rows.size)
 
 
-def _groups(limits: tiling.Limits, values: Array, fill: int = -1) -> Array:
+def _groups(platform: tiling.Platform, values: Array, fill: int = -1) -> Array:
     """`[groups, tokens, columns]`. Each group has every token, so a split batch stays split."""
     tokens, length = values.shape
     groups = max(1, length)
     if not jax.export.is_symbolic_dim(tokens):
-        groups = min(groups, max(1, math.ceil(values.size / limits.path_nodes)))
+        groups = min(groups, max(1, math.ceil(values.size / platform.path_nodes)))
     padded = jnp.pad(values, [(0, 0), (0, -length % groups)], constant_values=fill)
     return jnp.moveaxis(padded.reshape(tokens, groups, -(-length // groups)), 1, 0)
 
 
-def _for_entries(limits: tiling.Limits, rows: Lists, visit: Callable[..., Any], state: Any) -> Any:
+def _for_entries(
+    platform: tiling.Platform, rows: Lists, visit: Callable[..., Any], state: Any
+) -> Any:
     """Folds `visit(entries, their tokens, their rows, state)` over tiles that skip the padding."""
 
     def body(entries: Array, state: Any) -> Any:
         return visit(entries, entries // rows.shape[1], take(rows.ravel(), entries), state)
 
-    return routing.for_tiles(routing.where(rows.ravel() >= 0), limits.path_nodes, body, state)
+    return routing.for_tiles(routing.where(rows.ravel() >= 0), platform.path_nodes, body, state)
 
 
 def _add(values: Array, places: Array, terms: Array) -> Array:

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from softmax_lab import online_softmax
-from softmax_lab.chunks import Chunk, first_rows
+from softmax_lab import chunks, online_softmax
+from softmax_lab.chunks import Chunk
 
 CHUNK_SCORES = 2**21
 """The scores held at once, over all tokens."""
@@ -63,43 +63,37 @@ def collect(scorers: Sequence[WordScorer]) -> Float[Array, "tokens words"]:
 
 def in_order(scorers: Sequence[WordScorer], tokens: Any) -> Float[Array, "tokens words"]:
     """All scores, in the scorers' own order. Unlike `collect`, it computes them chunk by chunk."""
-    parts = []
-    for scorer in scorers:
-        firsts, length = chunks_of(scorer, tokens)
-        if length == scorer.size:
-            parts.append(scorer.scores(0, length))
-            continue
 
-        def put(whole: Array, first: Array, scorer: Any = scorer, length: int = length) -> Any:
-            chunk = Chunk(first, length, scorer.size)
-            return chunk.put(whole, scorer.scores(chunk.start, length), axis=1), None
+    def of_scorer(scorer: WordScorer) -> Array:
+        def put(whole: Array, chunk: Chunk) -> Array:
+            return chunk.put(whole, scorer.scores(chunk.start, chunk.length), axis=1)
 
         empty = jnp.zeros_like(zeros(scorers, tokens), shape=(tokens, scorer.size))
-        parts.append(lax.scan(put, empty, firsts)[0])
-    return jnp.concatenate(parts, axis=1)
+        return chunks.fold(put, empty, scorer.size, chunk_length(scorer, tokens))
+
+    return jnp.concatenate(list(map(of_scorer, scorers)), axis=1)
 
 
 def log_probs(
     scorers: Sequence[WordScorer], targets: Int[Array, " tokens"]
 ) -> Float[Array, " tokens"]:
     """`z_y − log Σ exp z`. Its gradient scores each chunk again, rather than keep them all."""
-    parts = []
-    for scorer in scorers:
-        firsts, length = chunks_of(scorer, targets.shape[0])
 
-        def sums(first: Array, scorer: WordScorer = scorer, length: int = length) -> Any:
-            chunk = Chunk(first, length, scorer.size)
-            scores = jnp.where(chunk.is_new, scorer.scores(chunk.start, length), -jnp.inf)
-            is_target = (ids_at(scorer, chunk.rows) == targets[:, None]) & chunk.is_new
-            peak = online_softmax.peak_of(scores, axis=1)
-            others = jnp.exp(jnp.where(is_target, -jnp.inf, scores - peak[:, None])).sum(axis=1)
-            return peak, jnp.where(is_target, scores, 0).sum(axis=1), others
+    def add(state: Any, scorer: WordScorer, chunk: Chunk) -> Any:
+        peak, target, others = state
+        scores = jnp.where(chunk.is_new, scorer.scores(chunk.start, chunk.length), -jnp.inf)
+        is_target = (ids_at(scorer, chunk.rows) == targets[:, None]) & chunk.is_new
+        peak, decay = online_softmax.raised(peak, online_softmax.peak_of(scores, axis=1))
+        terms = jnp.exp(jnp.where(is_target, -jnp.inf, scores - peak[:, None]))
+        target += jnp.where(is_target, scores, 0).sum(axis=1)
+        return peak, target, decay * others + terms.sum(axis=1)
 
-        parts.append(lax.map(jax.checkpoint(sums), firsts))
-    peaks, target, others = map(jnp.concatenate, zip(*parts, strict=True))
-    peak, decay = online_softmax.raised(peaks, peaks.max(axis=0))
-    target = jnp.where(targets < 0, 0, target.sum(axis=0) - peak[0])
-    return online_softmax.log_prob(target, (others * decay).sum(axis=0))
+    def step(state: Any, scorer: WordScorer, chunk: Chunk, _: int) -> Any:
+        return jax.checkpoint(lambda state: add(state, scorer, chunk))(state)
+
+    zero = zeros(scorers, targets.shape[0]) + jnp.zeros_like(targets)
+    peak, target, others = fold(step, (online_softmax.lowest(zero), zero, zero), scorers, zero.size)
+    return online_softmax.log_prob(jnp.where(targets < 0, 0, target - peak), others)
 
 
 def fold(
@@ -114,16 +108,11 @@ def fold(
     """
     offset = 0
     for scorer in scorers:
-        firsts, length = chunks_of(scorer, tokens)
 
-        def turn(state: Any, first: Array, given: Any = (scorer, length, offset)) -> Any:
-            scorer, length, offset = given
-            return step(state, scorer, Chunk(first, length, scorer.size), offset), None
+        def visit(state: Any, chunk: Chunk, scorer: Any = scorer, offset: int = offset) -> Any:
+            return step(state, scorer, chunk, offset)
 
-        if length == scorer.size:
-            state = step(state, scorer, Chunk(0, length, length), offset)
-        else:
-            state, _ = lax.scan(turn, state, firsts)
+        state = chunks.fold(visit, state, scorer.size, chunk_length(scorer, tokens))
         offset += scorer.size
     return state
 
@@ -139,10 +128,9 @@ def grouped(scores: Scores, size: int) -> Float[Array, "groups size tokens"]:
     return padded.reshape(len(padded) // size, size, scores.shape[1])
 
 
-def chunks_of(scorer: WordScorer, tokens: Any) -> tuple[Array, int]:
-    """The `first` of each of a scorer's chunks, and the chunks' length."""
-    length = min(scorer.size, scorer.chunk_words or usual_chunk_words(tokens))
-    return first_rows(scorer.size, length), length
+def chunk_length(scorer: WordScorer, tokens: Any) -> int:
+    """The words in each of a scorer's chunks."""
+    return min(scorer.size, scorer.chunk_words or usual_chunk_words(tokens))
 
 
 def usual_chunk_words(tokens: Any, most: int = MAX_CHUNK_WORDS) -> int:
@@ -163,7 +151,7 @@ def sum_exp(gaps: Float[Array, "*words tokens"], axis: int) -> Array:
 
 def zeros(scorers: Sequence[WordScorer], tokens: Any) -> Float[Array, " tokens"]:
     """A zero for each token, of the scores' type. The scores themselves are never computed."""
-    return jnp.zeros_like(scorers[0].scores(0, chunks_of(scorers[0], tokens)[1])[:, 0])
+    return jnp.zeros_like(scorers[0].scores(0, chunk_length(scorers[0], tokens))[:, 0])
 
 
 def ids_at(scorer: WordScorer, places: Array) -> Array:

@@ -13,8 +13,8 @@ from jax import lax
 Result = TypeVar("Result")
 
 
-class Limits(NamedTuple):
-    """What suits a platform. A score is one logit: one word for one token."""
+class Platform(NamedTuple):
+    """The tile sizes that suit a platform. A score is one logit: one word for one token."""
 
     static_loops: bool
     """Whether loops should have a static length, as an accelerator's."""
@@ -51,7 +51,7 @@ class Limits(NamedTuple):
 
 
 # These were tuned on two x86 cores. A chunk's 2 MB of scores fit their second-level caches.
-CPU = Limits(
+CPU = Platform(
     static_loops=False,
     tile_tokens=512,
     tile_scores=2**26,
@@ -70,7 +70,7 @@ CPU = Limits(
 
 # These were chosen with the model of an H100's time that `make h100` uses, and have not been timed.
 # `worth_skipping` is about a millisecond's work.
-ACCELERATOR = Limits(
+ACCELERATOR = Platform(
     static_loops=True,
     tile_tokens=1280,
     tile_scores=2**29,
@@ -89,8 +89,8 @@ ACCELERATOR = Limits(
 )
 
 
-def by_platform(function: Callable[[Limits], Result]) -> Result:
-    """`function(limits)`, with the limits of the platform that the program is compiled for.
+def by_platform(function: Callable[[Platform], Result]) -> Result:
+    """`function(platform)`, for the platform that the program is compiled for.
 
     That need not be the default back end: a model may be exported from a CPU. Both forms are
     traced, and must give the same shapes. Only one is compiled.

@@ -72,9 +72,9 @@ def _piece_logits(
     return jnp.where(is_real, block_scores(own, jnp.where(is_real, rows, 0)), -jnp.inf)
 
 
-def _at_once(limits: tiling.Limits, words: LogitBlock, classes: int) -> int:
+def _at_once(platform: tiling.Platform, words: LogitBlock, classes: int) -> int:
     """Pieces in one turn: no more than the whole table has."""
-    return min(limits.class_pieces, words.rows // PIECE_ROWS + classes)
+    return min(platform.class_pieces, words.rows // PIECE_ROWS + classes)
 
 
 def _centered(words: LogitBlock, bounds: Array) -> LogitBlock:
@@ -120,18 +120,18 @@ def sample(
             jnp.where(winners[:, None] < 0, kept_logits, logits[winners]),
         )
 
-    def on_platform(limits: tiling.Limits) -> Any:
+    def on_platform(platform: tiling.Platform) -> Any:
         nothing = jnp.full((tokens, PIECE_ROWS), -jnp.inf, words.features.dtype)
         lowest = jnp.full(tokens, jnp.finfo(nothing.dtype).min, nothing.dtype)
         first, _ = varying_alike(((lowest, nothing[:, 0], starts, nothing), (words, key)))
-        at_once = _at_once(limits, words, len(bounds))
+        at_once = _at_once(platform, words, len(bounds))
         return _over_pieces(_pieces_in(stops - starts), at_once, step, first)
 
     *_, first_rows, logits = tiling.by_platform(on_platform)
     return first_rows + drawing.categorical(row_key, logits, jnp.ones(tokens, logits.dtype))
 
 
-class _Search(NamedTuple):
+class _ClassFrontier(NamedTuple):
     """What each token has still to visit, with −∞ for the rest, and its best rows so far."""
 
     rounds: Any
@@ -167,7 +167,7 @@ def top_k(
     room = max(largest, min(ROUND_PIECES, most * largest))
     token = jnp.arange(tokens)[:, None]
 
-    def visit(old: _Search, at_once: int) -> _Search:
+    def visit(old: _ClassFrontier, at_once: int) -> _ClassFrontier:
         log_probs, chosen = lax.top_k(old.ceilings, most)
         is_early = jnp.arange(most) < (k + 1) // 2 * 2.0**old.rounds
         fits = jnp.cumsum(_pieces_in(sizes[chosen]), axis=1) <= room
@@ -177,31 +177,31 @@ def top_k(
         starts, within = _within_classes(words, bounds, chosen, log_probs, room, at_once)
         is_nan = jnp.isnan(within)
         found = _best_rows(starts, jnp.where(is_nan, -jnp.inf, within), ids, k, exclusion)
-        return _Search(
+        return _ClassFrontier(
             old.rounds + 1,
             old.ceilings.at[token, chosen].set(-jnp.inf, mode="drop"),
             selection.merged(old.best, found),
             old.met_nan | is_nan.any(axis=(1, 2)),
         )
 
-    def goes_on(state: _Search) -> Array:
+    def goes_on(state: _ClassFrontier) -> Array:
         needed = jnp.where(state.needs(state.ceilings), sizes, 0)
         is_cheap = needed.sum(dtype=jnp.float32) <= words.rows * max(1, MOST_VISITED * tokens)
         has_room = (_pieces_in(sizes[state.ceilings.argmax(axis=1)]) <= room).all()
         is_early = state.rounds < FEWEST_ROUNDS
         return needed.any() & has_room & (is_cheap | is_early)
 
-    def search(limits: tiling.Limits) -> selection.Found:
+    def search(platform: tiling.Platform) -> selection.Found:
         is_nan = jnp.isnan(ceilings)
         nothing = jnp.full((tokens, k), -jnp.inf, class_log_probs.dtype)
-        first = _Search(
+        first = _ClassFrontier(
             jnp.int32(0),
             jnp.where(is_nan, -jnp.inf, ceilings),
             (nothing, jnp.zeros((tokens, k), jnp.int32)),
             is_nan.any(axis=1),
         )
         first, _ = varying_alike((first, (words, exclusion)))
-        at_once = _at_once(limits, words, classes)
+        at_once = _at_once(platform, words, classes)
         last = lax.while_loop(goes_on, lambda state: visit(state, at_once), first)
         is_proved = ~last.needs(last.ceilings).any(axis=1)
         return selection.finished(last.best, ids, last.met_nan, is_proved)

@@ -36,7 +36,7 @@ class Draw(NamedTuple):
 def draw(scorers: Sequence[WordScorer], tokens: Any, key: PRNGKeyArray, temperature: Any) -> Draw:
     """One word for each token, as one part. The temperature is a number, or one for each token."""
     group_key, word_key = jax.random.split(key)
-    size = _group_size(max(streaming.chunks_of(scorer, tokens)[1] for scorer in scorers))
+    size = _group_size(max(streaming.chunk_length(scorer, tokens) for scorer in scorers))
 
     def step(state: Any, scorer: WordScorer, chunk: Chunk, offset: int) -> Any:
         old_peak, best, kept, kept_start = state

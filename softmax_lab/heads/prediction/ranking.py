@@ -31,8 +31,8 @@ def target_scores(
             scores = streaming.read(scorer, chunk)
             return jnp.where(is_here, scores[rows, jnp.arange(tokens)], found)
 
-        def on_platform(limits: tiling.Limits) -> Array:
-            if limits.static_loops:
+        def on_platform(platform: tiling.Platform) -> Array:
+            if platform.static_loops:
                 return look()
             wanted = routing.largest_in_batch(is_here.sum(dtype=jnp.int32))
             return lax.cond(wanted > 0, look, lambda: found)

@@ -92,7 +92,7 @@ def candidates(
     They lie in the `count` groups of words with the largest maxima. A maximum is many times cheaper
     than a selection, so the pass keeps those groups, and selects among their words only at the end.
     """
-    words = max(streaming.chunks_of(scorer, tokens)[1] for scorer in scorers)
+    words = max(streaming.chunk_length(scorer, tokens) for scorer in scorers)
     # With this size, a chunk has as many groups as the kept groups have words.
     size = 1 << max(0, round(math.log2(words / count) / 2))
 

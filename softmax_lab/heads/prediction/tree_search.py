@@ -67,8 +67,8 @@ class Shape(NamedTuple):
         if not isinstance(lookups, int) or lookups * self.depth >= 4 * len(self.edges):
             return from_table()
         return tiling.by_platform(
-            lambda limits: (
-                from_table() if limits.static_loops else function(self._child_by_climbing)
+            lambda platform: (
+                from_table() if platform.static_loops else function(self._child_by_climbing)
             )
         )
 
@@ -102,7 +102,7 @@ def sample(shape: Shape, nodes: LogitBlock, key: PRNGKeyArray) -> Int[Array, " t
     return shape.with_children(tokens * shape.depth, walk)
 
 
-class _Search(NamedTuple):
+class _TreeFrontier(NamedTuple):
     """Each token's stack of nodes that are still to visit, in rows, and its best leaves so far."""
 
     steps: Any
@@ -157,7 +157,7 @@ def _search(
     token = jnp.arange(tokens)[:, None]
 
     def search(child: Child) -> Any:
-        def step(old: _Search) -> _Search:
+        def step(old: _TreeFrontier) -> _TreeFrontier:
             live = old.live_rows()
             top = jnp.max(jnp.where(live, jnp.arange(live.shape[1]), 0), axis=1, keepdims=True)
             log_probs, popped = old.log_probs[token, top][:, 0], old.nodes[token, top][:, 0]
@@ -176,7 +176,7 @@ def _search(
 
             rows = top + jnp.array([1, 0])
             below, children = (x.reshape(tokens, 2, width) for x in (below, children))
-            return _Search(
+            return _TreeFrontier(
                 old.steps + 1,
                 old.log_probs.at[token, rows].set(below),
                 old.nodes.at[token, rows].set(children),
@@ -228,7 +228,7 @@ def _shared_levels(
 
 def _first_state(
     log_probs: Array, frontier: Array, width: int, levels_left: int, k: int
-) -> _Search:
+) -> _TreeFrontier:
     """The frontier in rows, then a row of its likeliest nodes, then room for a row a level."""
     tokens = log_probs.shape[0]
     log_probs, met_nan = _without_nan(log_probs)
@@ -244,7 +244,7 @@ def _first_state(
     nodes = stack([jnp.broadcast_to(frontier, rest.shape), frontier[places]], 0)
     log_probs = stack([rest, likeliest], -jnp.inf)
     best = jnp.full((tokens, k), -jnp.inf, rest.dtype), jnp.zeros((tokens, k), jnp.int32)
-    return _Search(jnp.int32(0), log_probs, nodes, log_probs.max(axis=2), best, met_nan)
+    return _TreeFrontier(jnp.int32(0), log_probs, nodes, log_probs.max(axis=2), best, met_nan)
 
 
 def turns(logits: Array, axis: int = -1) -> Array:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8
 
+from softmax_lab import chunks
 from softmax_lab.heads.kernels import tiling
 from softmax_lab.heads.kernels.sharding import varying_alike
 from softmax_lab.heads.vocabulary import spelling
@@ -78,23 +79,17 @@ def vectors(
     params, ids = varying_alike((params, ids))
     projection = params["projection"]
 
-    def in_chunks(limits: tiling.Limits) -> Array:
+    def in_chunks(platform: tiling.Platform) -> Array:
         @jax.checkpoint
         def encode_chunk(chunk: Array) -> Array:
             def encoded() -> Array:
                 return encode(params, spellings.at[chunk].get(mode="clip"))
 
-            if limits.static_loops:
+            if platform.static_loops:
                 return encoded()
             skipped = jnp.zeros_like(projection, shape=(chunk.size, projection.shape[1]))
             return jax.lax.cond((chunk < len(spellings)).any(), encoded, lambda: skipped)
 
-        size = limits.spelt_words
-        if not jax.export.is_symbolic_dim(ids.size):
-            size = min(size, max(1, ids.size))
-        chunks = (ids.size + size - 1) // size
-        padded = jnp.pad(ids, (0, chunks * size - ids.size), constant_values=len(spellings))
-        encoded = jax.lax.map(encode_chunk, padded.reshape(chunks, size))
-        return encoded.reshape(chunks * size, projection.shape[1])[: ids.size]
+        return chunks.map_padded(encode_chunk, ids, platform.spelt_words, fill=len(spellings))
 
     return tiling.by_platform(in_chunks)
