@@ -10,10 +10,11 @@ from typing import Any
 
 from softmax_lab.tasks.config import read_file
 
+TASKS = ("flip_flop", "first")
 STUDY = read_file("sweep_length")
 get_config = STUDY["get_config"]
 
 
 def get_sweep(flags: dict[str, Any]) -> list[dict[str, Any]]:
-    recipes = [r for r in STUDY["RECIPES"] if "flip_flop" in r.values() or "first" in r.values()]
+    recipes = [r for r in STUDY["RECIPES"] if r.get("generator", r.get("language")) in TASKS]
     return STUDY["get_sweep"](flags, recipes)

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from softmax_lab.tasks.sequences.generators import register_generator
     from softmax_lab.tasks.settings import Settings
     from softmax_lab.tasks.task import Evaluation, Task
+    from softmax_lab.trained import load_model
     from softmax_lab.training.run import train
-    from softmax_lab.training.trained import load_model
 
 __all__ = [
     "Body",
@@ -52,7 +52,7 @@ _HOMES = {
     "default_config": "tasks.config",
     "load_config": "tasks.config",
     "load_head": "head_file",
-    "load_model": "training.trained",
+    "load_model": "trained",
     "random_search": "studies.random_search",
     "read_runs": "studies.records",
     "register_generator": "tasks.sequences.generators",

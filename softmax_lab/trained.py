@@ -9,10 +9,8 @@ from typing import Any
 import jax
 
 from softmax_lab import tasks
-from softmax_lab.errors import InputError, require
+from softmax_lab.errors import require
 from softmax_lab.tasks import overrides as overriding
-from softmax_lab.tasks import paths
-from softmax_lab.tasks.config import flatten, read_settings
 from softmax_lab.tasks.language_model import (
     LanguageModel,
     LanguageModelSettings,
@@ -21,58 +19,10 @@ from softmax_lab.tasks.language_model import (
 )
 from softmax_lab.tasks.language_model.loaded import LoadedModel
 from softmax_lab.tasks.task import BY_POSITION, Evaluation, History, Params, SavedRun, Task, points
-from softmax_lab.terminal import say
 from softmax_lab.training import resuming, run_folder
-from softmax_lab.training.checkpoints import Checkpoint, best_checkpoint, newest_checkpoint
 from softmax_lab.training.memory import explaining_memory
+from softmax_lab.training.resuming import load_run, open_run, require_checkpoint
 from softmax_lab.training.run_folder import RunFolder, to_plain
-
-
-def open_run(workdir: str | os.PathLike[str], which: str | None = None) -> SavedRun:
-    """The run in a folder, at its newest intact checkpoint (`last`) or at its `best`."""
-    folder = RunFolder.at(workdir)
-    return load_run(folder, *require_checkpoint(folder, which))
-
-
-def require_checkpoint(
-    folder: RunFolder, which: str | None = None
-) -> tuple[dict[str, Any], Checkpoint]:
-    """The summary and the `last` or the `best` checkpoint of a run that must have both."""
-    require(which in ("best", "last", None), f"checkpoint must be best or last, not {which!r}.")
-    summary = folder.summary()
-    if summary is None:
-        raise InputError(f"There is no run in {folder.path}. Name a folder that `train` wrote.")
-    wants_best = which == "best" or (which is None and summary.get("tests_best"))
-    if wants_best and (best := best_checkpoint(folder.path)):
-        return summary, best
-    if which == "best":
-        raise InputError(
-            f"The run in {folder.path} has no best checkpoint. Language models, translations and "
-            "recommenders keep one from their first validation on. Use the last checkpoint."
-        )
-    checkpoint = newest_checkpoint(folder.path)
-    if checkpoint is None and summary["step"] and summary["status"] != "diverged":
-        raise InputError(f"The checkpoints of the run in {folder.path} are gone. Restore them.")
-    if checkpoint is None:
-        raise InputError(f"The run in {folder.path} has no checkpoint yet. Train it further first.")
-    return summary, checkpoint
-
-
-def load_run(folder: RunFolder, summary: Mapping[str, Any], checkpoint: Checkpoint) -> SavedRun:
-    """The run at one of its checkpoints. Its settings' paths lead to its files from here."""
-    resuming.require_same_variants(folder, summary)
-    config, written = folder.trained_config(summary), flatten(folder.read("config"))
-    for change in (folder.edit_of_config(config), resuming.changed_import(folder)):
-        if change:
-            say(f"Warning: {change}")
-    for key in (paths.DATA, *paths.HELD_OUT):  # The user may point it at data that has moved.
-        if paths.is_path(key, written.get(key)) and key not in summary["variants"]:
-            config[key] = written[key]
-    found = paths.find(config, folder.path, summary)
-    assets = {name: folder.read(name) for name in summary["assets"]}
-    parts = checkpoint.read("params", "tables")
-    settings = read_settings(config, {**summary["variants"], **found})
-    return SavedRun(settings, parts["params"], summary, assets, parts["tables"])
 
 
 def load_model(

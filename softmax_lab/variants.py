@@ -33,6 +33,8 @@ Variant = str | Callable[..., Result]
 
 USER_CODE: dict[tuple[str, str], tuple[Path, bytes]] = {}
 """For the kind and name of each variant that a user has registered: its file, as it then was."""
+IMPORTED: dict[Path, bytes] = {}
+"""The files that the command's `--import` flags have run, as they then were."""
 REPLACED: set[str] = set()
 """The names of the built-in variants that a user's have replaced."""
 

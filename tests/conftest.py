@@ -69,6 +69,12 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: "small_tiles" not in item.fixturenames)
 
 
+@pytest.fixture(autouse=True)
+def _without_earlier_imports(monkeypatch):
+    """A command's `--import` lasts for its process, which the tests share."""
+    monkeypatch.setattr("softmax_lab.variants.IMPORTED", {})
+
+
 def pytest_collection_finish():
     gc.freeze()
 

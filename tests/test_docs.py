@@ -13,7 +13,7 @@ import pytest
 from softmax_lab.cli.main import execute, parse
 from softmax_lab.studies.points import read_points
 from softmax_lab.tasks.config import load_config, read_settings
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 from tests import tiny_models
 from tests.registries import restore_afterwards
 

@@ -17,7 +17,7 @@ import softmax_lab
 from softmax_lab import optim, tasks
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import Evaluation, Task
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 from softmax_lab.variants import Registry
 
 

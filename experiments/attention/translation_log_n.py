@@ -19,7 +19,7 @@ from softmax_lab.data import parallel
 from softmax_lab.studies.groups import Run
 from softmax_lab.tasks.translation import Translator
 from softmax_lab.tasks.translation.settings import TranslationSettings
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 
 MEDIAN_LENGTH, SEEDS, RESAMPLES = 12, range(size(3, toy=1)), 10_000
 STEPS = size(1500, toy=30)
@@ -109,7 +109,7 @@ def main() -> None:
         ]
         for scaling, gain in QUERY_INIT.items()
     ]
-    gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(results["gain"], *results["interval"])
+    gain = "{:z.1f} ({:+.1f} to {:+.1f})".format(results["gain"], *results["interval"])
     header = ["Scaling", "Test perplexity", "Test BLEU", "Mean BLEU"]
     recording.publish_table("translation_log_n", header, [*rows, ["Difference", "", "", gain]])
 

@@ -14,7 +14,7 @@ from experiments import recording
 from experiments.sizes import size
 from softmax_lab import attention, tasks
 from softmax_lab.tasks.task import History
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 
 SCALINGS = size(["none", "sqrt_d", "mup"], toy=["sqrt_d"])
 DIMS = size([4, 16, 64, 256, 1024, 4096], toy=[4, 16])

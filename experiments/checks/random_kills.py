@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from experiments.sizes import size
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 
 KILLS = size(20, toy=1)
 SETTINGS = {

@@ -16,7 +16,7 @@ from experiments.sizes import size
 from softmax_lab import formal
 from softmax_lab.tasks.formal.classifier_models import MODELS
 from softmax_lab.tasks.model_setup import build_model
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 
 LENGTHS = size([3, 30, 300, 3000], toy=[3, 4])
 STRINGS, SEEDS = 2, 5

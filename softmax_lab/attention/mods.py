@@ -12,7 +12,7 @@ The gradient of a relative bias is then a sum along the diagonals, and not a sca
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -142,7 +142,7 @@ def _evaluate(apply: Any, jaxpr: Any, constants: Any, arguments: Any) -> list[An
 
     def read(var: Any) -> Any:
         if isinstance(var, Literal):
-            return _for_all_pairs(jnp.asarray(var.val, var.aval.dtype))
+            return _for_all_pairs(jnp.asarray(var.val, cast(Any, var.aval).dtype))
         return values[var]
 
     for equation in jaxpr.eqns:

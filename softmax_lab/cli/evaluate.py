@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         "--encoding is that of --text. Give both, or neither.",
     )
     flags.require_one_model(args)
-    from softmax_lab.training import trained
+    from softmax_lab import trained
     from softmax_lab.training.run_folder import RunFolder, to_json
 
     if args.text is not None:

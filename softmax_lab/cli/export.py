@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from softmax_lab.tasks.language_model import LanguageModel, export
-    from softmax_lab.training.trained import open_run
+    from softmax_lab.training.resuming import open_run
 
     saved = open_run(args.workdir, args.checkpoint)
     export.save_pretrained(LanguageModel.from_run(saved), args.to)

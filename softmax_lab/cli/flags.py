@@ -1,13 +1,13 @@
 """The flags that several commands share."""
 
 import argparse
-import contextlib
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from softmax_lab import variants
 from softmax_lab.errors import InputError, local_path, require
 
 if TYPE_CHECKING:
@@ -67,7 +67,8 @@ def require_one_model(args: argparse.Namespace) -> None:
 def trained_model(args: argparse.Namespace) -> "SavedRun":
     """The model that the flags of `add_trained_model` name, under their overrides."""
     from softmax_lab.tasks.language_model import pretrained
-    from softmax_lab.training.trained import open_run, overridden
+    from softmax_lab.trained import overridden
+    from softmax_lab.training.resuming import open_run
 
     if args.pretrained is not None:
         return overridden(pretrained.as_run(args.pretrained), args.overrides)
@@ -99,23 +100,15 @@ def read_overrides(extras: Sequence[str], *, allowed: bool) -> dict[str, str]:
     return overrides
 
 
-@contextlib.contextmanager
-def imported(files: Sequence[str]) -> Iterator[None]:
-    """Runs each file once, as a module. Runs within the context note what the files held."""
-    if not files:
-        yield
-        return
-    from softmax_lab.training import resuming
-
-    sources = {}
+def run_imports(files: Sequence[str]) -> None:
+    """Runs each file once, as a module, and notes what it held."""
+    variants.IMPORTED.clear()
     for file in files:
         path = local_path(file, "file").resolve()
         is_python = path.suffix == ".py" and path.is_file()
         require(is_python, f"--import needs a Python file, and there is none at {file}.")
-        sources[path] = path.read_bytes()
-        _run_module(path, sources[path])
-    with resuming.importing(sources):
-        yield
+        variants.IMPORTED[path] = path.read_bytes()
+        _run_module(path, variants.IMPORTED[path])
 
 
 def _run_module(path: Path, source: bytes) -> None:

@@ -24,8 +24,8 @@ REGISTRIES = {
     "model (translation)": "softmax_lab.models.encoder_decoder:MODELS",
     "model (next_item)": "softmax_lab.tasks.next_item.settings:MODELS",
     "formal.construct": "softmax_lab.formal.constructions:CONSTRUCTIONS",
-    "optimizer": "softmax_lab.training.optimizers:OPTIMIZERS",
-    "schedule": "softmax_lab.training.optimizers:SCHEDULES",
+    "optimizer": "softmax_lab.optim.registry:OPTIMIZERS",
+    "schedule": "softmax_lab.optim.schedules:SCHEDULES",
 }
 
 

@@ -63,7 +63,8 @@ def execute(args: argparse.Namespace) -> int:
     logging.set_verbosity(logging.FATAL)
     try:
         args.overrides = flags.read_overrides(args.extras, allowed="config" in args)
-        with process.warnings_as_lines(), flags.imported(args.imports):
+        with process.warnings_as_lines():
+            flags.run_imports(args.imports)
             code = int(args.run(args))
         sys.stdout.flush()
         return code

@@ -25,7 +25,7 @@ Row = tuple[str, list[Any]]
 """Where a row is, and its cells. The last is its `tools`, if it has any."""
 
 
-class Example(NamedTuple):
+class EncodedExample(NamedTuple):
     """Token ids, and which of them belong to an answer. The first never does."""
 
     ids: np.ndarray
@@ -37,7 +37,7 @@ class Example(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Encoder:
+class TextEncoder:
     """How a model reads prompts and conversations.
 
     Attributes:
@@ -62,21 +62,21 @@ class Encoder:
         text = chat.render(self.config, messages, prompt=prompt, tools=tools)
         return self.tokenizer.encode(text).tolist()
 
-    def completed(self, prompt: str, completion: str, *, end: bool) -> Example:
+    def completed(self, prompt: str, completion: str, *, end: bool) -> EncodedExample:
         """The two are encoded as one text. A token that spans both counts for the completion."""
         before, ids = self.prompt(prompt), self.prompt(prompt + completion)
         ids += [self.tokenizer.end] * end
         if not (start := _shared_length(before, ids)):
             ids, start = [self.tokenizer.end, *ids], 1
-        return Example(np.array(ids, np.int32), np.arange(len(ids)) >= start)
+        return EncodedExample(np.array(ids, np.int32), np.arange(len(ids)) >= start)
 
-    def conversation(self, messages: Messages, first: int, tools: Any) -> list[Example]:
+    def conversation(self, messages: Messages, first: int, tools: Any) -> list[EncodedExample]:
         """The assistant's answers from message `first` on.
 
         That is one example, unless the template rewrites earlier turns, as Qwen3's drops their
         reasoning. An answer then begins a new example, so it follows what it would in use.
         """
-        examples: list[Example] = []
+        examples: list[EncodedExample] = []
         for turn in range(max(first, 1), len(messages)):
             if messages[turn]["role"] == "assistant":
                 before = self.chat(messages[:turn], prompt=True, tools=tools)
@@ -84,7 +84,7 @@ class Encoder:
                 is_answer = np.arange(len(ids)) >= max(_shared_length(before, ids), 1)
                 if examples and (earlier := examples[-1].ids.tolist()) == ids[: len(earlier)]:
                     is_answer[: len(earlier)] = examples.pop().is_answer
-                examples.append(Example(np.array(ids, np.int32), is_answer))
+                examples.append(EncodedExample(np.array(ids, np.int32), is_answer))
         require(examples, "No message of the assistant's follows another, so there is no answer.")
         return examples
 
@@ -108,7 +108,7 @@ def texts(rows: Sequence[Row]) -> Iterator[str]:
     return (cell for _, cells in rows for cell in cells[:-1] if isinstance(cell, str))
 
 
-def of_file(reader: Reader, encoder: Encoder) -> list[Example]:
+def of_file(reader: Reader, encoder: TextEncoder) -> list[EncodedExample]:
     """The examples of all the reader's files."""
     return encoded(_rows(reader, reader.layout.files), encoder)
 
@@ -119,7 +119,7 @@ def checksum(splits: Sequence[Sequence[Row]], tokenizer: Tokenizer) -> str:
     return hashlib.sha256(_canonical([list(tokenizer.words), cells]).encode()).hexdigest()
 
 
-def packed(examples: Sequence[Example], context: int) -> tuple[packing.Rows, int]:
+def packed(examples: Sequence[EncodedExample], context: int) -> tuple[packing.Rows, int]:
     """Rows of `context` inputs, and how many examples had their end cut off to fit."""
     pairs = [example.inputs_and_targets() for example in examples]
     kept = [(ids[:context], own[:context]) for ids, own in pairs if own[:context].max() >= 0]
@@ -168,7 +168,7 @@ def _canonical(cells: Any) -> str:
     return json.dumps(cells, sort_keys=True, default=str)
 
 
-def encoded(rows: Sequence[Row], encoder: Encoder) -> list[Example]:
+def encoded(rows: Sequence[Row], encoder: TextEncoder) -> list[EncodedExample]:
     """The rows' examples. A bad row is refused with its line."""
     examples = []
     for where, (*cells, tools) in rows:
@@ -179,7 +179,7 @@ def encoded(rows: Sequence[Row], encoder: Encoder) -> list[Example]:
     return examples
 
 
-def _examples(cells: Sequence[Any], tools: Any, encoder: Encoder) -> list[Example]:
+def _examples(cells: Sequence[Any], tools: Any, encoder: TextEncoder) -> list[EncodedExample]:
     if len(cells) == 1:
         return encoder.conversation(chat.checked(_parsed(cells[0])), 0, tools)
     prompt, completion = cells

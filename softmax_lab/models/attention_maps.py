@@ -1,5 +1,6 @@
 """The attention weights of a trained model, as `model.attention` returns them."""
 
+import functools
 import re
 from typing import Any
 
@@ -25,14 +26,20 @@ def attention_maps(
 
     A position where `is_query` is false has a row of zeros.
     """
+    structure: Any
+    leaves, structure = jax.tree.flatten((inputs, options))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+    others = tuple(None if i in arrays else leaf for i, leaf in enumerate(leaves))
+    maps = _sown_weights(module, structure, others, params, arrays)
+    return jnp.where(jnp.asarray(is_query)[:, None, None, :, None], maps, 0)
 
-    @jax.jit
-    def stacked(params: Any) -> Array:
-        _, sown = module.apply({"params": params}, *inputs, mutable="intermediates", **options)
-        sown = flatten_dict(sown, sep="/")
-        names = [name for name in sown if name.endswith("/attention/weights")]
-        require(names, "This model has no attention maps: it is not built on our transformer.")
-        names.sort(key=lambda name: list(map(int, re.findall(r"\d+", name))))
-        return jnp.stack([sown[name][0] for name in names], axis=1)
 
-    return jnp.where(jnp.asarray(is_query)[:, None, None, :, None], stacked(params), 0)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _sown_weights(module: Any, structure: Any, others: Any, params: Any, arrays: Any) -> Array:
+    inputs, options = structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(others))
+    _, sown = module.apply({"params": params}, *inputs, mutable="intermediates", **options)
+    sown = flatten_dict(sown, sep="/")
+    names = [name for name in sown if name.endswith("/attention/weights")]
+    require(names, "This model has no attention maps: it is not built on our transformer.")
+    names.sort(key=lambda name: list(map(int, re.findall(r"\d+", name))))
+    return jnp.stack([sown[name][0] for name in names], axis=1)

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from softmax_lab.errors import require
-from softmax_lab.optim import RowGrad
-from softmax_lab.optim.rows import map_grads, map_values
+from softmax_lab.optim.rows import RowGrad, map_grads, map_values
 
 LossAndGrad = Callable[[Any, Any, PRNGKeyArray], tuple[Array, Any, Any]]
 """`(carry, batch, key) -> (loss, grads, carry)`."""
@@ -52,7 +51,7 @@ def accumulated(
 def _split(tree: Any, count: int) -> Any:
     """Microbatch i gets rows i, i + count, …, so each device keeps the rows that it has."""
 
-    def split(leaf: Array) -> Array:
+    def split(leaf: Any) -> Any:
         require(
             leaf.ndim and len(leaf) % count == 0,
             f"microbatches={count} must divide the leading axis of each array of the task's batch "

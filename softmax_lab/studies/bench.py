@@ -18,10 +18,10 @@ from softmax_lab.errors import InputError, local_path, require
 from softmax_lab.heads.registry import HEADS
 from softmax_lab.heads.vocabulary import cutoffs
 from softmax_lab.heads.vocabulary.counts import check_counts
+from softmax_lab.optim.registry import OPTIMIZERS
 from softmax_lab.studies import cost_fit, figures, head_timing
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.training.memory import DeviceMemory, explaining_memory, size_in_bytes
-from softmax_lab.training.optimizers import OPTIMIZERS
 
 BEST_WORDS = 10
 """The k of the `top_k` that is timed."""

@@ -55,10 +55,10 @@ class Estimate(NamedTuple):
         return self.low > self.mean - self.margin or self.high < self.mean + self.margin
 
 
-def estimate(samples: Iterable[float | None], limits: Range = UNBOUNDED) -> Estimate:
+def estimate(samples: Iterable[float | None], platform: Range = UNBOUNDED) -> Estimate:
     """The mean and its interval. A None, which stands for NaN, spoils both.
 
-    Limits that a sample breaks are not this metric's, as with a user's accuracy in per cent.
+    Platform that a sample breaks are not this metric's, as with a user's accuracy in per cent.
     """
     values = np.array(list(samples), float)
     n = len(values)
@@ -67,8 +67,8 @@ def estimate(samples: Iterable[float | None], limits: Range = UNBOUNDED) -> Esti
     if n > 1 and math.isfinite(mean):
         # Without the shift, the rounding of their mean would give equal samples a spread.
         margin = float(stdtrit(n - 1, 0.975) * (values - worst).std(ddof=1) / math.sqrt(n))
-    is_within = np.all((values >= limits[0]) & (values <= limits[1]))
-    low, high = np.clip([mean - margin, mean + margin], *(limits if is_within else UNBOUNDED))
+    is_within = np.all((values >= platform[0]) & (values <= platform[1]))
+    low, high = np.clip([mean - margin, mean + margin], *(platform if is_within else UNBOUNDED))
     solved = int(np.sum(values.astype(np.float32) >= np.float32(SOLVED)))
     return Estimate(n, mean, margin, float(low), float(high), worst, best, solved)
 

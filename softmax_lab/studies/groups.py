@@ -12,7 +12,7 @@ from softmax_lab.studies.estimates import Estimate, estimate, range_of
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import columns, default_config, flatten
 from softmax_lab.tasks.settings import BOOKKEEPING
-from softmax_lab.training import resuming
+from softmax_lab.training import fingerprints
 from softmax_lab.training.run_folder import RunFolder, read_rows
 
 
@@ -217,7 +217,7 @@ def _read_run(name: str, folder: RunFolder, summary: Mapping[str, Any]) -> Run:
     is_extended = summary.get("horizon", config["steps"]) != config["steps"]
     if is_extended and filled["schedule"] != "constant(warmup=0.0)":
         every["horizon"] = summary["horizon"]  # It was extended under its first schedule.
-    stored = resuming.read_fingerprints(folder)
+    stored = fingerprints.read_fingerprints(folder)
     hashes = {f"--import={file}": digest for digest, file in stored["imports"].items()}
     seed, edit = config["seed"], folder.edit_of_config(trained)
     return Run(name, folder.path, seed, every, summary, defaults, hashes | stored["runs"], edit)

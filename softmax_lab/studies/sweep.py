@@ -12,7 +12,7 @@ from softmax_lab.studies.points import Point
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import flatten
 from softmax_lab.tasks.settings import Settings
-from softmax_lab.training import resuming
+from softmax_lab.training import fingerprints, resuming
 from softmax_lab.training.checkpoints import newest_checkpoint
 from softmax_lab.training.memory import LARGEST_DEVICE, DeviceMemory, explaining_memory
 from softmax_lab.training.plan import build_task, make_plan
@@ -66,7 +66,7 @@ def _check(given: Settings, folder: RunFolder, room: DeviceMemory | None, checke
     if summary:
         settings = resuming.continued_settings(given, folder, summary)
         runs = paths.earlier_runs(flatten(dataclasses.asdict(settings)))
-        resuming.refuse_change(resuming.changed_run(folder, runs))
+        fingerprints.refuse_change(fingerprints.changed_run(folder, runs))
         data = given.task, getattr(settings, "data", None)
         if "data_checksum" in summary and is_first("data", data, summary["data_checksum"]):
             build_task(settings, folder, summary, newest_checkpoint(folder.path))

@@ -159,6 +159,7 @@ def _write(folder: Path, step: int, notes: Mapping[str, Any], parts: Mapping[str
                 _remove(folder / str(step))
             partial.rename(folder / str(step))
     except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError.
+        # Orbax cannot wait for its pending writes. The next launch removes what they leave.
         shutil.rmtree(partial, ignore_errors=True)
         cause = getattr(error, "strerror", None) or _os_reason(str(error))
         raise OSError(f"Cannot write the checkpoint of step {step} in {folder}: {cause}") from error

@@ -10,12 +10,13 @@ import numpy as np
 
 from softmax_lab import tasks
 from softmax_lab.errors import require
+from softmax_lab.optim.registry import OPTIMIZERS
+from softmax_lab.optim.schedules import SCHEDULES
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import History, Task
-from softmax_lab.training import feed, memory, resuming, trained
+from softmax_lab.training import feed, memory, resuming
 from softmax_lab.training.checkpoints import Checkpoint, newest_checkpoint
 from softmax_lab.training.devices import DeviceMesh, MeshShape, choose_layout, choose_placement
-from softmax_lab.training.optimizers import OPTIMIZERS, SCHEDULES
 from softmax_lab.training.run_folder import RunFolder
 from softmax_lab.training.step import State, StepInputs, Trainer
 
@@ -100,8 +101,8 @@ def build_task(
     checkpoint: Checkpoint | None,
 ) -> Task:
     """The task of a new run, or of a stored one, whose data must then be what it was."""
-    resumed = trained.load_run(folder, earlier, checkpoint) if earlier and checkpoint else None
-    history = History(resumed, functools.cache(trained.open_run))
+    resumed = resuming.load_run(folder, earlier, checkpoint) if earlier and checkpoint else None
+    history = History(resumed, functools.cache(resuming.open_run))
     if earlier:
         return resuming.rebuilt_task(settings, history, folder, earlier)
     task = tasks.build(settings, history)
@@ -113,7 +114,7 @@ def build_task(
 
 def lower_step(settings: Settings, devices: Sequence[Any]) -> jax.stages.Lowered:
     """A new run's whole training step for these devices, which may be mere descriptions."""
-    task = tasks.build(settings, History(None, trained.open_run))
+    task = tasks.build(settings, History(None, resuming.open_run))
     trainer = Trainer(task, settings, settings.steps)
     placement = choose_placement(settings, task, devices)
     with placement.active():

@@ -30,7 +30,7 @@ from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import columns, flatten
 from softmax_lab.tasks.task import Evaluation
 from softmax_lab.terminal import format_number, is_result, say
-from softmax_lab.training import resuming, run_folder
+from softmax_lab.training import fingerprints, run_folder
 from softmax_lab.training.checkpoints import discard_checkpoints
 from softmax_lab.training.devices import is_writer
 from softmax_lab.training.plan import Plan
@@ -60,7 +60,7 @@ class Recorder:
             "earlier_defaults": (plan.earlier or {}).get("earlier_defaults", {}),
             "paths": noted | paths.notes(flatten(config), opened, plan.folder.path),
             "variants": plan.variants,
-            "replaced_variants": resuming.replaced_variants(used),
+            "replaced_variants": fingerprints.replaced_variants(used),
             "assets": list(task.assets),
             "versions": _versions(),
             "device": jax.devices()[0].device_kind,
@@ -124,8 +124,8 @@ class Recorder:
             discard_events(folder.path)
         self.update()
         folder.write("config", config)
-        kept = resuming.read_fingerprints(folder) if plan.earlier else {}
-        resuming.write_fingerprints(folder, kept, {} if plan.checkpoint else earlier_runs, used)
+        kept = fingerprints.read_fingerprints(folder) if plan.earlier else {}
+        fingerprints.write_fingerprints(folder, kept, {} if plan.checkpoint else earlier_runs, used)
         if not plan.checkpoint:
             for name, document in plan.trainer.task.assets.items():
                 folder.write(name, document)

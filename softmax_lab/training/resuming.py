@@ -1,26 +1,21 @@
-"""Whether a launch may resume the run in a folder: its config, data and code must be the same.
+"""Reads a stored run back, and checks that a launch may resume it with the same config and data."""
 
-A run's `fingerprints.json` holds the hashes of the user's code, and of the earlier runs that it
-started from. Deleting it vouches that a change does not matter.
-"""
-
-import ast
 import contextlib
-import contextvars
 import dataclasses
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from softmax_lab import migrations, tasks, variants
 from softmax_lab.errors import InputError, require
+from softmax_lab.optim.schedules import SCHEDULES
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import flatten, read_settings
 from softmax_lab.tasks.settings import CHANGEABLE, Settings
-from softmax_lab.tasks.task import History, Task
-from softmax_lab.training.checkpoints import BEST, Checkpoint
-from softmax_lab.training.optimizers import SCHEDULES
+from softmax_lab.tasks.task import History, SavedRun, Task
+from softmax_lab.terminal import say
+from softmax_lab.training import fingerprints
+from softmax_lab.training.checkpoints import BEST, Checkpoint, best_checkpoint, newest_checkpoint
 from softmax_lab.training.run_folder import RunFolder
 
 Summary = Mapping[str, Any]
@@ -28,6 +23,53 @@ Summary = Mapping[str, Any]
 _RUN_FILES = ("config.json", "fingerprints.json", "metrics.jsonl", "replicas.jsonl", "checkpoints")
 # A launch that left neither, as when it ran out of memory at once, does not claim its folder.
 _SIGNS_OF_PROGRESS = ("metrics.jsonl", "checkpoints")
+
+
+def open_run(workdir: str | os.PathLike[str], which: str | None = None) -> SavedRun:
+    """The run in a folder, at its newest intact checkpoint (`last`) or at its `best`."""
+    folder = RunFolder.at(workdir)
+    return load_run(folder, *require_checkpoint(folder, which))
+
+
+def require_checkpoint(
+    folder: RunFolder, which: str | None = None
+) -> tuple[dict[str, Any], Checkpoint]:
+    """The summary and the `last` or the `best` checkpoint of a run that must have both."""
+    require(which in ("best", "last", None), f"checkpoint must be best or last, not {which!r}.")
+    summary = folder.summary()
+    if summary is None:
+        raise InputError(f"There is no run in {folder.path}. Name a folder that `train` wrote.")
+    wants_best = which == "best" or (which is None and summary.get("tests_best"))
+    if wants_best and (best := best_checkpoint(folder.path)):
+        return summary, best
+    if which == "best":
+        raise InputError(
+            f"The run in {folder.path} has no best checkpoint. Language models, translations and "
+            "recommenders keep one from their first validation on. Use the last checkpoint."
+        )
+    checkpoint = newest_checkpoint(folder.path)
+    if checkpoint is None and summary["step"] and summary["status"] != "diverged":
+        raise InputError(f"The checkpoints of the run in {folder.path} are gone. Restore them.")
+    if checkpoint is None:
+        raise InputError(f"The run in {folder.path} has no checkpoint yet. Train it further first.")
+    return summary, checkpoint
+
+
+def load_run(folder: RunFolder, summary: Mapping[str, Any], checkpoint: Checkpoint) -> SavedRun:
+    """The run at one of its checkpoints. Its settings' paths lead to its files from here."""
+    fingerprints.require_same_variants(folder, summary)
+    config, written = folder.trained_config(summary), flatten(folder.read("config"))
+    for change in (folder.edit_of_config(config), fingerprints.changed_import(folder)):
+        if change:
+            say(f"Warning: {change}")
+    for key in (paths.DATA, *paths.HELD_OUT):  # The user may point it at data that has moved.
+        if paths.is_path(key, written.get(key)) and key not in summary["variants"]:
+            config[key] = written[key]
+    found = paths.find(config, folder.path, summary)
+    assets = {name: folder.read(name) for name in summary["assets"]}
+    parts = checkpoint.read("params", "tables")
+    settings = read_settings(config, {**summary["variants"], **found})
+    return SavedRun(settings, parts["params"], summary, assets, parts["tables"])
 
 
 def with_earlier_defaults(given: Settings, folder: RunFolder) -> Settings:
@@ -52,8 +94,8 @@ def earlier_run(given: Settings, folder: RunFolder) -> dict[str, Any] | None:
     elif _has_progressed(folder, summary):
         _require_same_config(given, folder, summary)
         _require_schedule_left(given, folder, summary)
-        refuse_change(changed_import(folder))
-        require_same_variants(folder, summary)
+        fingerprints.refuse_change(fingerprints.changed_import(folder))
+        fingerprints.require_same_variants(folder, summary)
         return summary
     return None
 
@@ -157,120 +199,3 @@ def _require_schedule_left(given: Settings, folder: RunFolder, summary: Summary)
         f"cannot go on to {given.steps}. Start from its weights in another workdir, with "
         f"--config.init_from={folder.path}",
     )
-
-
-FINGERPRINTS = "fingerprints"
-_imports: contextvars.ContextVar[Sequence[tuple[str, str]]] = contextvars.ContextVar(
-    "imports", default=()
-)
-
-
-@contextlib.contextmanager
-def importing(sources: Mapping[Path, bytes]) -> Iterator[None]:
-    """Within this context, runs depend on these files of the user's."""
-    hashes = [(_hash_of_code(code), path.name) for path, code in sources.items()]
-    token = _imports.set(hashes)
-    try:
-        yield
-    finally:
-        _imports.reset(token)
-
-
-def read_fingerprints(folder: RunFolder) -> dict[str, dict[str, str]]:
-    """`imports` has each file's name by its hash, and `runs` each earlier run's hash by its key."""
-    stored = folder.read(FINGERPRINTS) if (folder.path / f"{FINGERPRINTS}.json").exists() else {}
-    return {"imports": {}, "runs": {}} | stored
-
-
-def of_runs(runs: Mapping[str, str]) -> dict[str, str]:
-    """For each of these run folders that has a checkpoint, a hash of the newest."""
-    hashes: dict[str, str] = {}
-    for key, path in runs.items():
-        manifests = RunFolder.at(path).path.glob("checkpoints/*/manifest.json")
-        by_step = {int(m.parent.name): m for m in manifests if m.parent.name.isdecimal()}
-        hashes |= {key: _hash(by_step[max(by_step)].read_bytes())} if by_step else {}
-    return hashes
-
-
-def write_fingerprints(
-    folder: RunFolder, kept: Mapping[str, Any], runs: Mapping[str, str], used: Sequence[str]
-) -> None:
-    """Stores those that are `kept` from earlier launches, with this launch's files and runs.
-
-    Its files are the imported ones, and those that define a variant in the call strings `used`.
-    """
-    names = variants.names_in(used)
-    imports = kept.get("imports", {}) | dict(_imports.get()) | _of_variants(names.__contains__)
-    document = {"imports": imports, "runs": kept.get("runs", {}) | of_runs(runs)}
-    if any(document.values()):
-        folder.write(FINGERPRINTS, document)
-    else:
-        (folder.path / f"{FINGERPRINTS}.json").unlink(missing_ok=True)
-
-
-def changed_import(folder: RunFolder) -> str | None:
-    """Says which of a run's files has given way to other code. Adding a file changes nothing."""
-    then, now = (
-        read_fingerprints(folder)["imports"],
-        dict(_imports.get()) | _of_variants(lambda _: True),
-    )
-    gone = [name for digest, name in then.items() if digest not in now]
-    if gone and now.keys() - then.keys():
-        return f"The file {gone[0]} has changed since the run in {folder.path} began."
-    return None
-
-
-def changed_run(folder: RunFolder, runs: Mapping[str, str]) -> str | None:
-    """Says which of the earlier runs is no longer the one that this run started from."""
-    then = read_fingerprints(folder)["runs"]
-    for key, digest in of_runs(runs).items():
-        if then.get(key, digest) != digest:
-            return f"The run {key}={runs[key]} has changed since the run in {folder.path} began."
-    return None
-
-
-def refuse_change(change: str | None) -> None:
-    """Raises the error for a change, if there is one."""
-    require(
-        not change,
-        f"{change} Restore it, or choose another workdir. If the change cannot affect that run, "
-        f"delete the run's {FINGERPRINTS}.json.",
-    )
-
-
-def replaced_variants(used: Iterable[str]) -> list[str]:
-    """The names in these call strings that mean a user's variant in place of a built-in one."""
-    return sorted(variants.names_in(used) & variants.REPLACED)
-
-
-def require_same_variants(folder: RunFolder, summary: Mapping[str, Any]) -> None:
-    """Refuses a name that now means the built-in variant, and meant the user's, or the reverse."""
-    then = set(summary["replaced_variants"])
-    now = set(
-        replaced_variants([folder.trained_config(summary)["task"], *summary["variants"].values()])
-    )
-    for name in sorted(then ^ now):
-        whose, remedy = ("your own", "Give") if name in then else ("the built-in", "Leave out")
-        raise InputError(
-            f"The run in {folder.path} used {whose} {name}. {remedy} the --import that defines "
-            "yours."
-        )
-
-
-def _of_variants(is_used: Callable[[str], bool]) -> dict[str, str]:
-    """The name, by its hash, of each file that defines one of the user's variants."""
-    files = (file for (_, name), file in variants.USER_CODE.items() if is_used(name))
-    return {_hash_of_code(code): path.name for path, code in files}
-
-
-def _hash_of_code(code: bytes) -> str:
-    """Leaves out line ends, and a config's two functions, whose results are compared anyway."""
-    lines = code.splitlines()
-    for node in reversed(ast.parse(code).body):
-        if isinstance(node, ast.FunctionDef) and node.name in ("get_config", "get_sweep"):
-            del lines[node.lineno - 1 : node.end_lineno]
-    return _hash(b"\n".join(lines))
-
-
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

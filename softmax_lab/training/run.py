@@ -14,7 +14,7 @@ from softmax_lab.errors import require
 from softmax_lab.tasks import paths
 from softmax_lab.tasks.config import flatten, read_settings
 from softmax_lab.terminal import describe_splits, say
-from softmax_lab.training import resuming
+from softmax_lab.training import fingerprints, resuming
 from softmax_lab.training.devices import is_writer
 from softmax_lab.training.feed import Prefetcher
 from softmax_lab.training.loop import Loop, stop_requests
@@ -49,7 +49,7 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:
 
         plan = make_plan(settings, folder)
         runs = paths.earlier_runs(flatten(dataclasses.asdict(plan.trainer.settings)))
-        if plan.earlier and (change := resuming.changed_run(folder, runs)):
+        if plan.earlier and (change := fingerprints.changed_run(folder, runs)):
             _tell(f"Warning: {change}")
         # A finished run whose last checkpoint is damaged takes its last steps again.
         is_done = resuming.has_finished(settings, plan.earlier)

@@ -17,11 +17,12 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from softmax_lab import optim
+from softmax_lab.optim.microbatches import accumulated
+from softmax_lab.optim.registry import OPTIMIZERS
+from softmax_lab.optim.schedules import SCHEDULES
 from softmax_lab.tasks.settings import Settings
 from softmax_lab.tasks.task import Params, Task
 from softmax_lab.training.devices import split_batch
-from softmax_lab.training.microbatches import accumulated
-from softmax_lab.training.optimizers import OPTIMIZERS, SCHEDULES
 
 Step = Int[Array, ""]
 

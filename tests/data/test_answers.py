@@ -26,7 +26,7 @@ def read(path, template=TEMPLATE):
     """Each example's text, and that of its answers."""
     config = {"chat_template": template, "eos_token": {"content": "|"}}
     reader = sources.reader_of_file(path, DataSettings())
-    found = answers.of_file(reader, answers.Encoder(BYTES, [], config))
+    found = answers.of_file(reader, answers.TextEncoder(BYTES, [], config))
     return [(BYTES.decode(ids), BYTES.decode(ids[is_answer])) for ids, is_answer in found]
 
 

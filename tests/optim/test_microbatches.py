@@ -5,9 +5,9 @@ import pytest
 
 import softmax_lab
 from softmax_lab import optim
+from softmax_lab.optim.microbatches import accumulated
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.training.feed import Prefetcher
-from softmax_lab.training.microbatches import accumulated
 from softmax_lab.training.plan import make_plan
 from softmax_lab.training.run_folder import RunFolder
 

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from softmax_lab.errors import InputError
-from softmax_lab.training.optimizers import SCHEDULES
+from softmax_lab.optim.schedules import SCHEDULES
 
 
 def factors(schedule, horizon, steps):

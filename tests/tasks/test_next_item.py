@@ -11,8 +11,8 @@ from pyarrow import parquet
 import softmax_lab
 from softmax_lab.data import events
 from softmax_lab.errors import InputError
+from softmax_lab.trained import evaluate
 from softmax_lab.training.run_folder import read_rows
-from softmax_lab.training.trained import evaluate
 
 EVENTS = [("b", "7", 3), ("a", "007", 2), ("a", "x", 1), ("b", "x", 3), ("a", "7", 10)]
 

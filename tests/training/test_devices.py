@@ -17,8 +17,8 @@ from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.task import Task
 from softmax_lab.training.devices import choose_placement
 from softmax_lab.training.plan import lower_step, make_plan
+from softmax_lab.training.resuming import open_run
 from softmax_lab.training.run_folder import RunFolder, read_rows
-from softmax_lab.training.trained import open_run
 from tests import toy_task
 
 

@@ -14,8 +14,9 @@ import pytest
 import softmax_lab
 from softmax_lab.studies.report import write_report
 from softmax_lab.tasks.language_model import LanguageModel
+from softmax_lab.trained import evaluate
+from softmax_lab.training.resuming import open_run
 from softmax_lab.training.run_folder import read_rows
-from softmax_lab.training.trained import evaluate, open_run
 from tests.toy_task import edit
 
 

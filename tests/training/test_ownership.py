@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from softmax_lab.errors import InputError
+from softmax_lab.trained import evaluate
 from softmax_lab.training import checkpoints, run
-from softmax_lab.training.trained import evaluate
 from tests.toy_task import contents, edit, record, train
 
 

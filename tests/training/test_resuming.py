@@ -10,8 +10,9 @@ import pytest
 import softmax_lab
 from softmax_lab.cli.main import execute, parse
 from softmax_lab.errors import InputError
+from softmax_lab.trained import evaluate
+from softmax_lab.training.resuming import open_run
 from softmax_lab.training.run_folder import RunFolder
-from softmax_lab.training.trained import evaluate, open_run
 from tests import toy_task
 from tests.toy_task import contents, edit, train
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from softmax_lab.errors import InputError
-from softmax_lab.training.trained import evaluate, open_run
+from softmax_lab.trained import evaluate
+from softmax_lab.training.resuming import open_run
 from tests import toy_task
 from tests.toy_task import contents, edit, record, train
 

@@ -28,7 +28,7 @@ def attend(
 
     `with_lse` adds each row's log-sum-exp as a last column.
     """
-    queries, keys = operands.queries.q.shape[2], operands.k.shape[2]
+    (batch, heads, queries, _), keys = operands.queries.q.shape, operands.k.shape[2]
 
     def strip(per_query: tuple[Any, Array], visibility: Visibility, per_key: Any) -> Array:
         (these, rows), (k, v) = per_query, per_key
@@ -47,7 +47,7 @@ def attend(
     staged = staged and normalizer.func in normalizers.BUILT_IN and dropout is None
     arguments = strip, (operands.queries, rows), operands.visibility, (operands.k, operands.v)
     in_strips = functools.partial(strips.map_strips, *arguments, staged=staged)
-    size = strips.size_on_accelerator(*operands.queries.q.shape[:3], keys)
+    size = strips.size_on_accelerator(batch, heads, queries, keys)
     if not staged or size == strips.STRIP or operands.visibility.left is not None:
         return in_strips()
     return jax.lax.platform_dependent(cpu=in_strips, default=lambda: in_strips(size=size))

@@ -29,8 +29,8 @@ from softmax_lab.tasks.task import BY_POSITION, Params, SavedRun, for_host, poin
 class LanguageModel:
     """A network with its parameters, its tokeniser and its ids' counts. It needs no corpus.
 
-    `network` and `params` hold the head as `Head.for_inference` gives it, and `trained_head` is
-    the head with its parameters as they were trained. A public model's counts are all zero.
+    `network` and `params` hold the head as `Head.for_inference` gives it, and the `trained_*`
+    attributes hold it as it was trained. A public model's counts are all zero.
     `published` holds a public model's small files, and `facts` are those of the run's summary.
     """
 
@@ -49,12 +49,12 @@ class LanguageModel:
         head, head_params = network.head.for_inference(network.head_params(params))
         self.network = dataclasses.replace(network, head=head, tied=False)
         self.params = params | {"head": head_params}
-        self.trained = network, params
+        self.trained_network, self.trained_params = network, params
         self._published, self._facts = published, facts
 
     def with_params(self, params: Params) -> "LanguageModel":
         """The same model with other trained parameters."""
-        own = self.settings, self.tokenizer, self._counts, self.trained[0], params
+        own = self.settings, self.tokenizer, self._counts, self.trained_network, params
         return LanguageModel(*own, self._published, self._facts)
 
     def published_files(self) -> Mapping[str, Any]:
@@ -120,14 +120,10 @@ class LanguageModel:
         if answers.fields(reader):
             require(stride is None, "Examples are scored whole, so a stride does not apply.")
             require(self.packs, "Only a transformer scores fine-tuning data.")
-            examples, context = (
-                answers.of_file(reader, self._chat_encoder()),
-                context or self.settings.context,
-            )
-            rows, cut = answers.packed(examples, context)
-            return self.metrics("text", self.answers_surprisal(rows), None) | {
-                "text/cut_examples": cut
-            }
+            examples = answers.of_file(reader, self._chat_encoder())
+            rows, cut = answers.packed(examples, context or self.settings.context)
+            metrics = self.metrics("text", self.answers_surprisal(rows), None)
+            return metrics | {"text/cut_examples": cut}
         tokens, text_bytes = corpus.encode(reader, self.tokenizer)
         surprisal = self.surprisal(tokens, context, stride=stride)
         by_position = points(f"text/{BY_POSITION}", surprisal.by_position())
@@ -176,7 +172,7 @@ class LanguageModel:
         return isinstance(self.network.body, CausalTransformer)
 
     @property
-    def encoder(self) -> answers.Encoder:
+    def encoder(self) -> answers.TextEncoder:
         """How the model reads a prompt."""
         is_public = bool(self.settings.pretrained)
         return public_tokenizer.encoder(self.tokenizer, self._published, is_public=is_public)
@@ -198,7 +194,7 @@ class LanguageModel:
         parts = self.settings.microbatches
         return self.settings.batch_size // parts if parts > 1 else scoring.TOKENS_AT_ONCE
 
-    def _chat_encoder(self) -> answers.Encoder:
+    def _chat_encoder(self) -> answers.TextEncoder:
         self.published_files()
         return self.encoder
 
@@ -215,14 +211,9 @@ class LanguageModel:
         stop: bool = True,
     ) -> list[list[int]]:
         # In any other model of ours, the end token may only end a line.
-        knows_ends = self.settings.pretrained or "examples" in self._facts.get("splits", {}).get(
-            "train", ()
-        )
-        ends = (
-            public_tokenizer.end_tokens(self.tokenizer, self._published)
-            if stop and knows_ends
-            else []
-        )
+        is_fine_tuned = "examples" in self._facts.get("splits", {}).get("train", ())
+        stops = stop and (self.settings.pretrained or is_fine_tuned)
+        ends = public_tokenizer.end_tokens(self.tokenizer, self._published) if stops else []
         index, context = self._shortlist if shortlist else None, self.settings.context
         return generation.continuations(
             self.network, self.params, prompts, context, how, ends=ends, index=index

@@ -41,7 +41,7 @@ class LoadedModel:
     def __init__(self, model: LanguageModel) -> None:
         self._model, self.context = model, model.settings.context
         self.head, self.head_params = model.trained_head
-        self.params = model.trained[1]
+        self.params = model.trained_params
 
     def __repr__(self) -> str:
         return f"<language model {self._model.settings.model} with {self.head!r}>"
@@ -69,13 +69,8 @@ class LoadedModel:
         length = ids.shape[1]
         # Each shape is compiled anew, so lengths are rounded up, by at most an eighth.
         step = max(_SHORTEST, (1 << length.bit_length()) // 16)
-        return self._read(
-            Network.infer,
-            self.params,
-            ids,
-            None,
-            min(-length % step, max(self.context - length, 0)),
-        )
+        padding = min(-length % step, max(self.context - length, 0))
+        return self._read(Network.infer, self.params, ids, None, padding)
 
     def apply(
         self, params: Params, ids: Any, segment_ids: Any = None
@@ -100,26 +95,20 @@ class LoadedModel:
 
     def attention(self, tokens: Any) -> Maps:
         """Every layer's attention weights, for ids `[batch, length]` that are padded with −1."""
-        return self._model.trained[0].attention(
+        return self._model.trained_network.attention(
             self.params, checked_rows(tokens, len(self._model.tokenizer))
         )
 
     def head_params_of(self, params: Params) -> Params:
         """The parameters for the methods of `model.head`, a tied embedding matrix included."""
-        return self._model.trained[0].head_params(params)
+        return self._model.trained_network.head_params(params)
 
     def with_params(self, params: Params) -> "LoadedModel":
         """The same model with other weights, which are shaped like `model.params`."""
-        shapes = [
-            {
-                jax.tree_util.keystr(path): jnp.shape(x)
-                for path, x in jax.tree.leaves_with_path(tree)
-            }
-            for tree in (self.params, params)
-        ]
-        for name in shapes[0] | shapes[1]:
-            wanted, given = (own.get(name, "absent") for own in shapes)
-            require(wanted == given, f"params{name} must be {wanted}, not {given}.")
+        wanted, given = _shapes(self.params), _shapes(params)
+        for name in wanted | given:
+            ours, theirs = wanted.get(name, "absent"), given.get(name, "absent")
+            require(ours == theirs, f"params{name} must be {ours}, not {theirs}.")
         return LoadedModel(self._model.with_params(jax.device_put(params)))
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -237,6 +226,11 @@ class LoadedModel:
 
 
 _whole = jax.jit(Network.hidden)
+
+
+def _shapes(params: Params) -> dict[str, tuple[int, ...]]:
+    leaves = jax.tree.leaves_with_path(params)
+    return {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in leaves}
 
 
 def _read(

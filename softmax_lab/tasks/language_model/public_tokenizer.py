@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from softmax_lab.data.answers import Encoder
+from softmax_lab.data.answers import TextEncoder
 from softmax_lab.data.tokenizers import SubwordTokenizer, Tokenizer
 from softmax_lab.data.tokenizers.subwords import added_token
 from softmax_lab.errors import require
@@ -62,10 +62,10 @@ def published(public: Pretrained) -> dict[str, Any]:
     }
 
 
-def encoder(tokenizer: Tokenizer, published: Mapping[str, Any], *, is_public: bool) -> Encoder:
+def encoder(tokenizer: Tokenizer, published: Mapping[str, Any], *, is_public: bool) -> TextEncoder:
     """How the model reads prompts."""
     opening = _opening(getattr(tokenizer, "document", {})) if is_public else None
-    return Encoder(tokenizer, opening, published.get("tokenizer_config", {}))
+    return TextEncoder(tokenizer, opening, published.get("tokenizer_config", {}))
 
 
 def end_tokens(tokenizer: Tokenizer, published: Mapping[str, Any]) -> list[int]:

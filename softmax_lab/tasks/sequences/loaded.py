@@ -30,6 +30,7 @@ class SequenceModel:
         self._settings = cast(SequenceSettings, saved.settings)
         shapes, self.module = shapes_and_model(self._settings)
         self._shapes, self.params = shapes[self._settings.train_length], first_replica(saved.params)
+        self._apply = jax.jit(self.module.apply, static_argnums=3)
 
     def examples(self, length: int, count: int = 1, *, seed: int = 0) -> Example:
         """A batch of test examples from the run's generator."""
@@ -39,8 +40,7 @@ class SequenceModel:
         self, tokens: Any, features: Any = None, *, answers: int = 1
     ) -> Float[Array, "batch answers classes"]:
         """The logits at the last `answers` positions."""
-        apply = jax.jit(self.module.apply, static_argnums=3)
-        return apply({"params": self.params}, *self._checked(tokens, features), answers)
+        return self._apply({"params": self.params}, *self._checked(tokens, features), answers)
 
     def attention(self, tokens: Any, features: Any = None) -> Maps:
         """Every layer's attention weights. A `set_reader` has one layer and one query."""

@@ -181,11 +181,9 @@ def _score(module: Any, params: Params, examples: Example) -> shared.Scores:
     size = max(n for n in range(1, max(_SCORED_TOKENS // length, 1) + 1) if count % n == 0)
     batches = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), examples)
     nats, mistakes = jax.lax.map(functools.partial(_nats_and_mistakes, module, params), batches)
-    scores = {"accuracy": 1 - mistakes.sum() / _answers(examples)}
+    scores = {"accuracy": (_answers(examples) - mistakes.sum()) / _answers(examples)}
     if examples.whole:
-        scores = {"accuracy": 1 - mistakes.any(-1).mean(), "answer_accuracy": scores["accuracy"]}
-    # XLA multiplies by the count's reciprocal, which can leave a score of 0 just below it.
-    scores = {name: jnp.maximum(share, 0) for name, share in scores.items()}
+        scores = {"accuracy": jnp.mean(~mistakes.any(-1)), "answer_accuracy": scores["accuracy"]}
     scores["bits"] = nats.sum() / _answers(examples) / math.log(2)
     return {name: jnp.where(jnp.isnan(nats).any(), jnp.nan, x) for name, x in scores.items()}
 

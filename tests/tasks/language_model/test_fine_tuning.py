@@ -12,8 +12,8 @@ import softmax_lab
 from softmax_lab.cli.main import execute, parse
 from softmax_lab.errors import InputError
 from softmax_lab.models.pretrained import export
+from softmax_lab.trained import evaluate
 from softmax_lab.training.run_folder import read_rows
-from softmax_lab.training.trained import evaluate
 from tests import tiny_models
 from tests.tiny_models import END
 

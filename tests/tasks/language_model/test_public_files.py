@@ -18,7 +18,7 @@ from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.language_model import LanguageModel, pretrained
 from softmax_lab.tasks.language_model.public_tokenizer import tokenizer_of
 from softmax_lab.tasks.task import History
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 from tests import tiny_models
 from tests.tiny_models import END
 from tests.toy_task import edit

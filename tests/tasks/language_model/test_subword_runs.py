@@ -12,7 +12,7 @@ from softmax_lab.data.tokenizers import byte_pairs
 from softmax_lab.heads.registry import HEADS
 from softmax_lab.tasks.language_model import LanguageModel, LanguageModelSettings, build
 from softmax_lab.tasks.task import History, SavedRun
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 
 TEXTS = [f"Café {n % 7} is  open.\n\tCome in!" for n in range(40)]
 TINY = {"model": "lstm(width=6, layers=1)", "head": "full", "batch_size": 2, "context": 4}

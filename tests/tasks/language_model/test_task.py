@@ -13,7 +13,7 @@ from softmax_lab.tasks.language_model import LanguageModel, LanguageModelSetting
 from softmax_lab.tasks.settings import AttentionSettings
 from softmax_lab.tasks.stored_head import is_same
 from softmax_lab.tasks.task import History, SavedRun
-from softmax_lab.training.trained import open_run
+from softmax_lab.training.resuming import open_run
 
 KEY = jax.random.key(0)
 TINY = {"model": "lstm(width=6, layers=1)", "head": "full", "batch_size": 2, "context": 4}

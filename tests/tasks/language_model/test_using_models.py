@@ -14,8 +14,8 @@ from softmax_lab.tasks import build
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.language_model import LanguageModel, decoding, pretrained
 from softmax_lab.tasks.task import History
+from softmax_lab.training.resuming import open_run
 from softmax_lab.training.run_folder import read_rows
-from softmax_lab.training.trained import open_run
 from tests import tiny_models
 from tests.toy_task import edit
 

@@ -15,7 +15,7 @@ from softmax_lab.errors import InputError
 from softmax_lab.models.attention_maps import attention_maps
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.task import History
-from softmax_lab.training.trained import evaluate
+from softmax_lab.trained import evaluate
 from tests.registries import restore_afterwards
 
 
@@ -77,10 +77,12 @@ def test_the_scores_count_only_the_answers_that_are_asked_for(whole, accuracy):
 
     softmax_lab.register_generator("fixed", fixed)
     softmax_lab.register_model("echo", Echo, task="sequences")
-    task = build("sequences", {"generator": "fixed", "model": "echo", "test_length": 32})
+    task = build(
+        "sequences", {"generator": "fixed", "model": "echo", "test_length": 32, "test_strings": 100}
+    )
     found = task.evaluate({"scale": np.log([3.0])}, True).scalars
     bits = (2 * math.log2(4 / 3) + math.log2(4)) / 3
-    assert found["test/accuracy"] == pytest.approx([accuracy])
+    assert found["test/accuracy"] == pytest.approx([accuracy], abs=0, rel=1e-6)
     assert found["test/bits"] == pytest.approx([bits], rel=1e-5)  # A sum in float32.
     assert not whole or found["test/answer_accuracy"] == pytest.approx([2 / 3])
 

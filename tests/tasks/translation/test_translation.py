@@ -10,12 +10,13 @@ import softmax_lab
 from softmax_lab import heads, optim
 from softmax_lab.cli.main import execute, parse
 from softmax_lab.models.encoder_decoder import transformer
+from softmax_lab.optim.microbatches import accumulated
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.tasks.translation import Translator, packing
 from softmax_lab.tasks.translation.inference import bleu
 from softmax_lab.tasks.translation.network import TranslationNetwork, assemble
-from softmax_lab.training.microbatches import accumulated
-from softmax_lab.training.trained import evaluate, open_run
+from softmax_lab.trained import evaluate
+from softmax_lab.training.resuming import open_run
 
 NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
 KEY = jax.random.key(0)
