@@ -1,19 +1,12 @@
 """Perplexity against seconds on a dictionary of over 100,000 words, with equal time for each head.
 
     python -m experiments.heads.equal_time /usr/share/dictd/gcide.dict.dz   # Debian's dict-gcide
-    python -m experiments.heads.equal_time /usr/share/dictd/gcide.dict.dz --minutes=12 \\
-        --width=128 --heads full adaptive sampled
 
 Run nothing else meanwhile. The rate is constant, so every point of a curve is a fair place to
 stop. A head first takes a few steps with frequent evaluations, which also measures its speed, and
 is then resumed for as many steps as fill the time. The rate is the best of 0.005, 0.01 and 0.02 on
-the validation split, for `sampled` and `adaptive` over as few steps as `full` takes in five
-minutes. A control then tries `full` itself at each rate: always for five minutes, and for another
-budget with `--rates`.
-
-`full`'s cost grows with the width, so in a narrower LSTM it takes more steps in the same time.
-Each budget and width has its own runs, table and figure. The same command resumes, and heads may
-be trained by separate commands: the table holds those that have finished, once `full` has.
+the validation split, for `sampled` and `adaptive` over a few hundred steps. `--rates` then tries
+`full` itself at each rate.
 """
 
 import argparse
@@ -32,15 +25,11 @@ from experiments import recording
 from experiments.sizes import size
 from softmax_lab.training.run_folder import RunFolder, read_rows
 
-USUAL_MINUTES, USUAL_WIDTH = 5, size(256, toy=16)
-SECONDS_A_MINUTE = size(60, toy=0)
+STUDY, SECONDS, WIDTH = "equal_time", size(240, toy=0), size(128, toy=16)
 STAGES = (0.2, 1.0)
 """The shares of the budget at which a head's speed is taken again, so that it ends on time."""
 CORPUS = recording.RUNS / "gcide"
-FIRST_STEPS = size(
-    {"full": 100, "adaptive": 600, "class_based": 600, "tree": 1200, "sampled": 600},
-    toy={"full": 4, "tree": 6},
-)
+FIRST_STEPS = size({"full": 40, "adaptive": 600, "sampled": 600}, toy={"full": 4, "tree": 6})
 RATES: tuple[float, ...] = size((0.005, 0.01, 0.02), toy=(0.01,))
 TOY_DICTIONARY = "".join(f"Word{n % 99}, n. A kind of word{n % 7}. [PJC]\n\n" for n in range(1000))
 VALID_PARAGRAPHS, TEST_PARAGRAPHS = 400, 400
@@ -50,7 +39,7 @@ def get_config() -> ConfigDict:
     config = softmax_lab.default_config("language_model")
     config.data.source = str(CORPUS)
     config.data.min_count = 2
-    config.model = f"lstm(width={USUAL_WIDTH}, layers=1)"
+    config.model = f"lstm(width={WIDTH}, layers=1)"
     config.batch_size = 32
     config.context = 32
     config.optimizer = "lazy_adam"
@@ -77,9 +66,9 @@ def read_curve(folder: Path) -> list[dict[str, Any]]:
     return [row for row in read_rows(folder / "metrics.jsonl") if "valid/perplexity" in row]
 
 
-def train(study: str, head: str, seconds: float, width: int) -> None:
-    """Trains a head until its time is up, and then leaves a file that says so."""
-    folder = recording.RUNS / study / f"head={head}"
+def train(head: str) -> Path:
+    """Trains a head until its time is up, and returns the run's folder."""
+    folder = recording.RUNS / STUDY / f"head={head}"
 
     def seconds_at(steps: int, evaluations: int) -> float:
         """The training time up to a step, which is first reached if need be."""
@@ -87,17 +76,16 @@ def train(study: str, head: str, seconds: float, width: int) -> None:
         if not summary or summary["step"] <= steps:  # A run that has finished there is left alone.
             every = -(-steps // evaluations)
             flags = {"steps": steps, "eval_every": every, "checkpoint_every": every}
-            flags["model.width"] = width
             options = (f"--config.{key}={value}" for key, value in flags.items())
-            recording.sweep(study, __file__, f"--grid=head=({head},)", *options)
+            recording.sweep(STUDY, __file__, f"--grid=head=({head},)", *options)
         return next(row["seconds"] for row in read_curve(folder) if row["step"] == steps)
 
     steps = FIRST_STEPS[head]
     spent = seconds_at(steps, evaluations=4 if head == "full" else 6)
     for share in STAGES:
-        if (wanted := round(steps * share * seconds / spent)) > steps:
+        if (wanted := round(steps * share * SECONDS / spent)) > steps:
             steps, spent = wanted, seconds_at(wanted, evaluations=4)
-    (folder / "time_is_up").touch()
+    return folder
 
 
 def result(folder: Path) -> dict[str, Any]:
@@ -131,27 +119,22 @@ def verdict(found: dict[str, Any], full: dict[str, Any]) -> str:
     return f"in {at:.0f} s, {full['seconds'][-1] / at:.1f}× sooner" if at < np.inf else "never"
 
 
-def check_rates(study: str, steps: int, width: int) -> None:
+def check_rates(steps: int) -> None:
     """Whether another rate would have made `full` harder to beat."""
-    config = {"head": "full", "steps": steps, "eval_every": steps, "model.width": width}
+    config = {"head": "full", "steps": steps, "eval_every": steps}
     flags = (f"--config.{key}={value}" for key, value in config.items())
-    recording.sweep(f"{study}_rates", __file__, f"--grid=learning_rate={RATES}", *flags)
+    recording.sweep(f"{STUDY}_rates", __file__, f"--grid=learning_rate={RATES}", *flags)
     valid = {
         recording.config(run)["learning_rate"]: run.summary["metrics"]["valid/perplexity"]
-        for run in recording.report(f"{study}_rates")
+        for run in recording.report(f"{STUDY}_rates")
     }
-    recording.save_results(f"{study}_rates", {"steps": steps, "valid": valid})
-    recording.publish_table(
-        f"{study}_rates",
-        ["Learning rate", *map(str, RATES)],
-        [[f"`full`'s valid after {steps} steps", *(f"{valid[rate]:.1f}" for rate in RATES)]],
-    )
+    print(f"`full`'s validation perplexity after {steps} steps, by rate: {valid}")
 
 
-def publish(study: str, results: dict[str, dict[str, Any]]) -> None:
-    recording.save_results(study, results)
+def publish(results: dict[str, dict[str, Any]]) -> None:
+    recording.save_results(STUDY, results)
     recording.publish_table(
-        study,
+        STUDY,
         ["Head", "Steps", "Tokens a second", "Seconds", "Valid", "Test", "Reaches `full`'s valid"],
         [
             [
@@ -176,35 +159,21 @@ def publish(study: str, results: dict[str, dict[str, Any]]) -> None:
     panel.set_title(f"An LSTM on a dictionary of {results['full']['vocab_size']:,} words")
     panel.xaxis.set_major_formatter("{x:g}")
     panel.legend()
-    recording.save_figure(study, figure)
+    recording.save_figure(STUDY, figure)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("dictionary", type=Path, nargs=size(None, toy="?"))
-    parser.add_argument("--minutes", type=int, default=USUAL_MINUTES, help="for each head")
-    parser.add_argument("--width", type=int, default=USUAL_WIDTH, help="of the LSTM")
-    parser.add_argument("--heads", nargs="+", choices=FIRST_STEPS, default=list(FIRST_STEPS))
-    parser.add_argument("--rates", action="store_true", help="run the control at any budget")
+    parser.add_argument("--rates", action="store_true", help="also try `full` at other rates")
     arguments = parser.parse_args()
-    path, minutes, width = arguments.dictionary, arguments.minutes, arguments.width
-    if minutes < USUAL_MINUTES:
-        parser.error(f"--minutes must be at least {USUAL_MINUTES}: the first steps take up to 3.")
-    is_usual = (minutes, width) == (USUAL_MINUTES, USUAL_WIDTH)
-    study = "equal_time" if is_usual else f"equal_time_{minutes}_minutes_width_{width}"
+    path = arguments.dictionary
     write_corpus(gzip.decompress(path.read_bytes()).decode("cp1252") if path else TOY_DICTIONARY)
-    for head in arguments.heads:
-        train(study, head, minutes * SECONDS_A_MINUTE, width)
-
-    folders = {head: recording.RUNS / study / f"head={head}" for head in FIRST_STEPS}
-    results = {head: result(at) for head, at in folders.items() if (at / "time_is_up").exists()}
-    if "full" not in results:
-        print("The table and the figure compare with `full`. Run again with --heads full.")
-        return
-    recording.report(study)
-    publish(study, results)
-    if is_usual or arguments.rates:
-        check_rates(study, results["full"]["steps"], width)
+    results = {head: result(train(head)) for head in FIRST_STEPS}
+    recording.report(STUDY)
+    publish(results)
+    if arguments.rates:
+        check_rates(results["full"]["steps"])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Attention and its gradients for an H100: which calls get cuDNN, and what they cost."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,60 +12,75 @@ import numpy as np
 from jax.sharding import AxisType, PartitionSpec
 
 from experiments import recording
-from experiments.checks.h100 import cards
+from experiments.checks.h100 import cards, time_model
 from experiments.checks.h100.program import Program
 from experiments.sizes import size
 from softmax_lab import attention
 
-LENGTH, HEADS, KEY_HEADS, DIM = size(8192, toy=640), 8, 2, 64
+BATCH, LENGTH, HEADS, KEY_HEADS, DIM = 2, size(4096, toy=640), 16, 4, 128
 MAX_TEMPORARY_MB = 1500
+AS_ON_HOPPER = mock.patch(
+    "jax._src.cudnn.fused_attention_stablehlo.check_compute_capability", lambda of: float(of) <= 9
+)
+"""JAX asks the local device whether cuDNN takes heads wider than 128, and here there is none."""
 
 
 class Case(NamedTuple):
-    """A causal call. `options` may hold the shapes of integer arrays, which are then traced."""
+    """A causal call. `options` may hold the shapes of arrays, which are then traced."""
 
     name: str
     gets_cudnn: bool
     options: dict[str, Any]
     length: int = LENGTH
     dtype: Any = jnp.bfloat16
+    most_ms: float = math.inf
+
+
+def relative_bias(table: Any) -> Callable[..., Any]:
+    return lambda z, b, h, i, j: z + table[h, jnp.clip(i - j, 0, 128)]
 
 
 CASES = [
-    Case("Softmax with `log_n`", True, {"scaling": "log_n"}),
-    Case("An odd length", True, {"causal": False}, LENGTH - 1),
-    Case("A window and `key_lengths`", True, {"window": (255, 0), "key_lengths": [1]}),
+    Case("Softmax", True, {}),
+    Case("`log_n`", True, {"scaling": "log_n"}),
+    Case("`segment_ids`", True, {"segment_ids": [BATCH, LENGTH]}, most_ms=1.7),
+    Case("`alibi_slopes`", True, {"alibi_slopes": 0.5 ** np.arange(1, HEADS + 1)}, most_ms=1.7),
+    Case("`sink`", True, {"normalizer": "sink(logit=1)"}, most_ms=1.7),
+    Case("Not causal, with an odd length", True, {"causal": False}, LENGTH - 1),
+    Case("`key_lengths`", True, {"key_lengths": [BATCH]}),
     Case('`implementation="xla"`', False, {"implementation": "xla"}),
     Case("float32", False, {}, dtype=jnp.float32),
-    Case("`segment_ids`", True, {"segment_ids": [1, LENGTH]}),
-    Case("`alibi_slopes`", True, {"alibi_slopes": 0.5 ** np.arange(1, HEADS + 1)}),
-    Case("`sink`", True, {"normalizer": "sink(logit=1)"}),
-    Case("`score_mod`", False, {"score_mod": lambda z, b, h, i, j: z - jnp.log1p(abs(i - j))}),
-    Case("`soft_cap` and a window", False, {"normalizer": "soft_cap", "window": (255, 0)}),
-    Case("`entmax`", False, {"normalizer": "entmax"}),
+    Case("A learnt relative bias, by `score_mod`", False, {"table": [HEADS, 129]}),
+    Case("`soft_cap` and a window of 256", False, {"normalizer": "soft_cap", "window": (255, 0)}),
+    Case("`entmax`", False, {"normalizer": "entmax"}, most_ms=25),
     Case("`sparsemax`", False, {"normalizer": "sparsemax"}),
 ]
 
 
 def gradients(q: Any, k: Any, v: Any, arrays: dict[str, Any], **options: Any) -> Any:
-    causal: dict[str, Any] = {"causal": True}
+    options = {"causal": True} | options | arrays
+    table = options.pop("table", None)
 
-    def loss(*qkv: Any) -> Any:
-        output = attention.attend(*qkv, **causal | options | arrays)
+    def loss(q: Any, k: Any, v: Any, table: Any) -> Any:
+        score_mod = None if table is None else relative_bias(table)
+        output = attention.attend(q, k, v, score_mod=score_mod, **options)
         return jnp.sum(output.astype(jnp.float32) ** 2)
 
-    return jax.grad(loss, (0, 1, 2))(q, k, v)
+    return jax.grad(loss, (0, 1, 2, 3))(q, k, v, table)
 
 
 def on_one_card(case: Case) -> Program:
-    q, k = (cards.array((1, case.length, n, DIM), case.dtype) for n in (HEADS, KEY_HEADS))
-    shapes = {name: x for name, x in case.options.items() if isinstance(x, list)}
-    arrays = {name: cards.array(tuple(shape), jnp.int32) for name, shape in shapes.items()}
-    return cards.compiled(functools.partial(gradients, **case.options), q, k, k, arrays)
+    q = cards.array((BATCH, case.length, HEADS, DIM), case.dtype)
+    arrays = {
+        name: cards.array(tuple(shape), jnp.float32 if name == "table" else jnp.int32)
+        for name, shape in case.options.items()
+        if isinstance(shape, list)
+    }
+    return cards.with_cublas(functools.partial(gradients, **case.options), q, q, q, arrays)
 
 
 def on_eight_cards(kind: AxisType, **options: Any) -> Program:
-    """Four cards split a batch of four, and two split the heads."""
+    """Grouped queries in a window. Four cards split a batch of four, and two split the heads."""
     mesh = cards.mesh(kind, data=4, model=2)
     q, k = (
         cards.array((4, LENGTH, heads, DIM), jnp.bfloat16, mesh, "data", None, "model")
@@ -71,7 +88,9 @@ def on_eight_cards(kind: AxisType, **options: Any) -> Program:
     )
     arrays = {"key_lengths": cards.array((4,), jnp.int32, mesh, "data")}
     with jax.set_mesh(mesh):
-        return cards.compiled(functools.partial(gradients, **options), q, k, k, arrays)
+        return cards.with_cublas(
+            functools.partial(gradients, window=(255, 0), **options), q, k, k, arrays
+        )
 
 
 def without_a_mesh(of_q: tuple[Any, ...], of_k: tuple[Any, ...]) -> Program:
@@ -123,26 +142,26 @@ def transforms() -> dict[str, Callable[..., Any]]:
     }
 
 
+@AS_ON_HOPPER
 def main() -> None:
     rows, faults = [], []
 
-    def record(name: str, gets_cudnn: bool, program: Program) -> None:
-        has_cudnn = "__cudnn$fmha" in program.text
-        rows.append([name, "yes" if has_cudnn else "no", f"{program.temporary_mb:,.0f}"])
-        rows[-1] += [str(program.waits), f"{program.traffic_mb:,.0f}"]
-        too_much = (
-            program.waits or program.temporary_mb > MAX_TEMPORARY_MB or program.traffic_mb > 1
-        )
-        if has_cudnn != gets_cudnn or too_much:
-            faults.append(name)
+    def fails(gets_cudnn: bool, program: Program) -> bool:
+        too_much = program.temporary_mb > MAX_TEMPORARY_MB or program.traffic_mb > 1
+        return ("__cudnn$fmha" in program.text) != gets_cudnn or too_much or program.waits > 0
 
     for case in size(CASES, toy=CASES[:1]):
-        record(case.name, case.gets_cudnn, on_one_card(case))
-    for kind, implementation in size([(AxisType.Auto, None), (AxisType.Explicit, "xla")], toy=[]):
-        name = f"Eight cards, {kind.name.lower()} axes, `implementation={implementation!r}`"
-        record(name, implementation is None, on_eight_cards(kind, implementation=implementation))
-    header = ["Call", "cuDNN", "Temporary MB", "Syncs", "Traffic, MB"]
+        program = on_one_card(case)
+        milliseconds, has_cudnn = time_model.milliseconds(program), "__cudnn$fmha" in program.text
+        cells = "yes" if has_cudnn else "no", f"{milliseconds:.2f}", f"{program.temporary_mb:,.0f}"
+        rows.append([case.name, *cells])
+        if fails(case.gets_cudnn, program) or milliseconds > case.most_ms:
+            faults.append(case.name)
+    header = ["Call", "cuDNN", "Modelled ms", "Temporary MB"]
     recording.publish_table("h100_attention", header, rows)
+    for kind, implementation in size([(AxisType.Auto, None), (AxisType.Explicit, "xla")], toy=[]):
+        if fails(implementation is None, on_eight_cards(kind, implementation=implementation)):
+            faults.append(f"eight cards with {kind.name.lower()} axes")
 
     q, k = (cards.array((2, 11, heads, 12), jnp.bfloat16) for heads in (HEADS, KEY_HEADS))
     for name, function in size(transforms(), toy={}).items():

@@ -2,8 +2,8 @@
 
 Each kernel takes a launch, and the longer of its arithmetic and its traffic with the card's memory.
 The rates are 73% of the published arithmetic and 80% of the published bandwidth. The model knows
-nothing of the cache, of kernels that overlap, of collectives, of cuDNN, or of the cost of a
-host–device synchronisation. So trust it for differences of a third or more.
+nothing of the cache, of kernels that overlap, of collectives, of cuDNN's own tiling, or of the cost
+of a host–device synchronisation. So trust it for differences of a third or more.
 """
 
 import math
@@ -11,6 +11,7 @@ import math
 from experiments.checks.h100.program import Computation, Instruction, Program, shapes_of
 
 OPERATIONS_PER_SECOND = {"bf16": 720e12, "f16": 720e12, "f32": 360e12}
+CUDNN_OPERATIONS_PER_SECOND = 500e12
 BYTES_PER_SECOND = 2.7e12
 LAUNCH_SECONDS = 3e-6
 RESULTS_PER_WAVE = 132 * 128 * 128
@@ -66,6 +67,8 @@ def _kernel_seconds(instruction: Instruction, computation: Computation, program:
 
 
 def _product_seconds(instruction: Instruction, computation: Computation) -> float:
+    if "__cudnn$fmha" in instruction.rest:
+        return _attention_operations(instruction, computation) / CUDNN_OPERATIONS_PER_SECOND
     if not (operations := instruction.operations(computation)):
         return 0
     dtype = shapes_of(computation[instruction.operands[0]].type)[0].dtype
@@ -73,6 +76,14 @@ def _product_seconds(instruction: Instruction, computation: Computation) -> floa
     # A last wave that is part empty leaves processors idle. cuBLAS wins half back by splitting.
     busy = max(0.5, waves / math.ceil(waves))
     return operations / (busy * OPERATIONS_PER_SECOND.get(dtype, 60e12))
+
+
+def _attention_operations(instruction: Instruction, computation: Computation) -> float:
+    """Flash attention has two products in its forward pass and five in its backward pass."""
+    q, k = (shapes_of(computation[name].type)[0].sizes for name in instruction.operands[:2])
+    products = 5 if "SoftmaxBackward" in instruction.rest else 2
+    visible = 0.5 if 'CAUSAL"' in instruction.rest else 1
+    return 2 * products * visible * math.prod(q) * k[1]
 
 
 def _read(value: Instruction, fused: Computation) -> float:
