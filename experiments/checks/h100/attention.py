@@ -43,9 +43,9 @@ def relative_bias(table: Any) -> Callable[..., Any]:
 CASES = [
     Case("Softmax", True, {}),
     Case("`log_n`", True, {"scaling": "log_n"}),
-    Case("`segment_ids`", True, {"segment_ids": [BATCH, LENGTH]}, most_ms=1.7),
-    Case("`alibi_slopes`", True, {"alibi_slopes": 0.5 ** np.arange(1, HEADS + 1)}, most_ms=1.7),
-    Case("`sink`", True, {"normalizer": "sink(logit=1)"}, most_ms=1.7),
+    Case("`segment_ids`", True, {"segment_ids": [BATCH, LENGTH]}, most_ms=1.5),
+    Case("`alibi_slopes`", True, {"alibi_slopes": 0.5 ** np.arange(1, HEADS + 1)}, most_ms=1.5),
+    Case("`sink`", True, {"normalizer": "sink(logit=1)"}, most_ms=1.5),
     Case("Not causal, with an odd length", True, {"causal": False}, LENGTH - 1),
     Case("`key_lengths`", True, {"key_lengths": [BATCH]}),
     Case('`implementation="xla"`', False, {"implementation": "xla"}),

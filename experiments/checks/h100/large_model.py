@@ -4,10 +4,11 @@ import sys
 
 from experiments import recording
 from experiments.checks.h100 import cards
-from experiments.checks.h100.steps import CARD_MB, compiled
+from experiments.checks.h100.steps import compiled
 from softmax_lab.tasks.config import read_settings
 from softmax_lab.training.plan import lower_step
 
+CARD_MB = 80_000
 CONFIG = {
     "task": "language_model",
     "model": "transformer(width=4096, layers=32, heads=32, kv_heads=8, ffn_width=14336, "
@@ -21,14 +22,12 @@ CONFIG = {
 
 def main() -> None:
     step = lower_step(read_settings(CONFIG), cards.cards())
-    program, mark = compiled(step)
+    program = compiled(step)
     state = program.arguments_mb
-    total, kernel = (
-        state + program.temporary_mb,
-        "cuDNN" if "__cudnn$fmha" in program.text else "XLA",
-    )
+    total = state + program.temporary_mb
+    kernel = "cuDNN" if "__cudnn$fmha" in program.text else "XLA"
     sizes = (f"{mb / 1000:.1f}" for mb in (state, program.temporary_mb, total, program.traffic_mb))
     header = ["Attention", "State, GB a card", "Temporary", "In all", "GB received a card"]
-    recording.publish_table("h100_large_model", header, [[kernel + mark, *sizes]])
+    recording.publish_table("h100_large_model", header, [[kernel, *sizes]])
     if total > CARD_MB:
         sys.exit("The step does not fit a card.")
