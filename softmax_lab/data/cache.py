@@ -56,18 +56,18 @@ def sha256(path: Path) -> str:
     return digest
 
 
-def prepared(reader: Reader, cutter: Rule | SubwordTokenizer) -> Corpus:
+def prepared(reader: Reader, given: Rule | SubwordTokenizer) -> Corpus:
     """`corpus.prepare`, remembered. A damaged or read-only cache costs only time."""
     settings = reader.settings
-    words = cutter, unicodedata.unidata_version, settings.min_count, settings.max_vocab
-    key = _text_key(reader), words if isinstance(cutter, str) else cutter.digest
+    words = given, unicodedata.unidata_version, settings.min_count, settings.max_vocab
+    key = _text_key(reader), words if isinstance(given, str) else given.digest
     entry = folder() / "corpora" / _key(key)
-    if corpus := _read(entry, cutter):
+    if corpus := _read(entry, given):
         return corpus
     with contextlib.suppress(OSError), _locked(entry):
-        return _read(entry, cutter) or _write(entry, reader, cutter)
+        return _read(entry, given) or _write(entry, reader, given)
     with token_file.temporary() as store:
-        return prepare(reader, cutter, store)[0]
+        return prepare(reader, given, store)[0]
 
 
 def learnt(reader: Reader, name: str, learn: Callable[[], SubwordTokenizer]) -> SubwordTokenizer:
@@ -108,7 +108,7 @@ def _identity(path: Path) -> tuple[object, ...]:
     return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read(entry: Path, cutter: Rule | SubwordTokenizer) -> Corpus | None:
+def _read(entry: Path, given: Rule | SubwordTokenizer) -> Corpus | None:
     tokens = entry.with_suffix(".tokens")
     with contextlib.suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
         with entry.with_suffix(".npz").open("rb") as file, np.load(file) as arrays:
@@ -118,17 +118,17 @@ def _read(entry: Path, cutter: Rule | SubwordTokenizer) -> Corpus | None:
                 ids = token_file.as_array(file)
             train, valid, test = (ids[start:stop] for start, stop in about["spans"])
             words, test_bytes, checksum = about["words"], about["test_bytes"], about["checksum"]
-            tokenizer = WordTokenizer(cutter, words) if isinstance(cutter, str) else cutter
+            tokenizer = WordTokenizer(given, words) if isinstance(given, str) else given
             return Corpus(tokenizer, counts, train, valid, test, test_bytes, checksum)
     return None
 
 
-def _write(entry: Path, reader: Reader, cutter: Rule | SubwordTokenizer) -> Corpus:
+def _write(entry: Path, reader: Reader, given: Rule | SubwordTokenizer) -> Corpus:
     files = reader.layout.files
     draft, before = entry.with_suffix(".draft"), list(map(_identity, files))
     try:
         with draft.open("w+b") as store:
-            corpus, spans = prepare(reader, cutter, store)
+            corpus, spans = prepare(reader, given, store)
         if list(map(_identity, files)) != before:  # The key is then that of other text.
             return corpus
         about = {

@@ -58,27 +58,27 @@ class Corpus:
 
 def prepare(
     reader: Reader,
-    cutter: Rule | SubwordTokenizer,
+    given: Rule | SubwordTokenizer,
     store: IO[bytes],
 ) -> tuple[Corpus, list[tuple[int, int]]]:
     """Streams a corpus's ids into `store`, an empty file, so only the vocabulary is in memory.
 
     Args:
         reader: The files.
-        cutter: A tokeniser, or the rule of one whose words are to come from the training split.
+        given: A tokeniser, or the rule of one whose words are to come from the training split.
         store: Where the ids go.
 
     Returns:
         The corpus, and where each of its splits begins and ends in the store.
     """
     tokenizer: Tokenizer
-    if isinstance(cutter, str):
-        words, spans = word_ids.write(reader, cutter, store)
-        tokenizer, counts = WordTokenizer(cutter, words.words), words.counts
+    if isinstance(given, str):
+        words, spans = word_ids.write(reader, given, store)
+        tokenizer, counts = WordTokenizer(given, words.words), words.counts
         test_bytes = None
     else:
         write = _write_ids if reader.kind == "ids" else _write_subwords
-        tokenizer, (spans, test_bytes) = cutter, write(reader, cutter, store)
+        tokenizer, (spans, test_bytes) = given, write(reader, given, store)
         counts = token_file.count(store, *spans[TRAIN], len(tokenizer))
     chunks = ((stop - start, token_file.chunks(store, start, stop)) for start, stop in spans)
     checksum, ids = _checksum(tokenizer.words, chunks), token_file.as_array(store)

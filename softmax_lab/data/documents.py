@@ -52,12 +52,12 @@ class Reader:
     def read(self, activity: str, wanted: Sequence[int] = SPLITS) -> Iterator[tuple[int, Document]]:
         """Each document of the wanted splits, after its split. A running text is one document."""
         own_files = [self.layout.splits[split] or self.layout.splits[TRAIN] for split in wanted]
-        shares = self._shares if self.cut else None
+        assignment = self._assignment if self.cut else None
         with progress.reading(activity, list(itertools.chain(*own_files))) as on_read:
             for split, files in zip(wanted, own_files, strict=True):
                 documents = self.documents(files, on_read)
-                if shares is not None and split in (TRAIN, *self.cut):
-                    documents = _share_of(documents, shares, split)
+                if assignment is not None and split in (TRAIN, *self.cut):
+                    documents = _of_split(documents, assignment, split)
                 yield from zip(itertools.repeat(split), documents)
 
     def by_split(self, activity: str) -> Iterator[tuple[int, Iterator[Document]]]:
@@ -80,7 +80,7 @@ class Reader:
                     break
 
     @functools.cached_property
-    def _shares(self) -> np.ndarray | dict[int, range]:
+    def _assignment(self) -> np.ndarray | dict[int, range]:
         """The split of each document in the training files, or else each split's characters."""
         files, name = self.layout.splits[TRAIN], self.layout.name(TRAIN)
         with progress.reading("Measuring the text", files) as on_read:
@@ -108,15 +108,15 @@ class Reader:
         return dict(zip([TRAIN, *self.cut], map(range, edges, edges[1:]), strict=True))
 
 
-def _share_of(
-    documents: Iterator[Document], shares: np.ndarray | dict[int, range], split: int
+def _of_split(
+    documents: Iterator[Document], assignment: np.ndarray | dict[int, range], split: int
 ) -> Iterator[Document]:
     """A split's whole documents, or the parts of them that lie within its characters."""
-    if isinstance(shares, np.ndarray):
-        return itertools.compress(documents, shares == split)
+    if isinstance(assignment, np.ndarray):
+        return itertools.compress(documents, assignment == split)
 
     def numbered_pieces() -> Iterator[tuple[int, str]]:
-        start, stop, place = shares[split].start, shares[split].stop, 0
+        start, stop, place = assignment[split].start, assignment[split].stop, 0
         for number, document in enumerate(documents):
             for piece in document:
                 if own := piece[max(start - place, 0) : max(stop - place, 0)]:

@@ -51,7 +51,7 @@ def load(settings: DataSettings, *, tokenizer: SubwordTokenizer | None = None) -
         ".jsonl, .csv, .tsv or .parquet file. For a table with another suffix, set data.format.",
     )
     return dataclasses.replace(
-        cache.prepared(reader, tokenizer or _cutter(reader)), layout=reader.layout
+        cache.prepared(reader, tokenizer or _tokenizer_or_rule(reader)), layout=reader.layout
     )
 
 
@@ -90,7 +90,7 @@ def _layout(settings: DataSettings) -> SplitFiles:
     return files(settings, ids=has_ids and not any(map(formats.of_name, names)))
 
 
-def _cutter(reader: Reader) -> Rule | SubwordTokenizer:
+def _tokenizer_or_rule(reader: Reader) -> Rule | SubwordTokenizer:
     """The tokeniser that `data.tokenizer` names or, if it has words, only its rule."""
     name = reader.settings.tokenizer
     require(

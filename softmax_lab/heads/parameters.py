@@ -18,10 +18,8 @@ def check_shapes(head: Any, params: Mapping[str, Any]) -> None:
         value: Any = params
         for key in path:
             value = value.get(key) if isinstance(value, Mapping) else None
-        name, found = (
-            "params" + "".join(f"[{key!r}]" for key in path),
-            getattr(value, "shape", None),
-        )
+        name = "params" + "".join(f"[{key!r}]" for key in path)
+        found = getattr(value, "shape", None)
         require(
             found == shape,
             f"{name} must have shape {shape}, not {found}. Were these parameters made for another "

@@ -118,10 +118,8 @@ class Attention(nn.Module):
         """What queries can read of the source."""
         a = self.architecture
         k, v = (self._heads(part) for part in jnp.split(self.key_value(source), 2, -1))
-        k, read = (
-            self._placed(k, self.key_norm, a.position_scheme.key, positions),
-            a.position_scheme.read,
-        )
+        k = self._placed(k, self.key_norm, a.position_scheme.key, positions)
+        read = a.position_scheme.read
         if read is None:
             return k, v
         features = read(dict(positions.params), source).astype(jnp.promote_types(a.dtype, "f"))

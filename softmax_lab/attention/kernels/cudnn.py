@@ -189,11 +189,9 @@ def _padded_call(
     rows, columns = (max(2, n + n % 2) for n in (offset + queries, keys))
     columns = rows if banded else columns
     width = 8 * -(-max(dim, value_dim) // 8)
-    q, k, v = (
-        _moved(q, offset, rows, width),
-        _moved(k, 0, columns, width),
-        _moved(v, 0, columns, width),
-    )
+    q = _moved(q, offset, rows, width)
+    k = _moved(k, 0, columns, width)
+    v = _moved(v, 0, columns, width)
 
     options: dict[str, Any] = {"is_causal": banded}
     if visibility.left is not None:

@@ -120,11 +120,9 @@ def _for_pairs(
     platform: Platform,
 ) -> Any:
     """Folds `visit(state, pairs)` over all pairs of a tile and a chunk that share a class."""
-    (tokens,), size, length = (
-        targets.shape,
-        platform.class_tokens,
-        min(platform.class_rows, block.rows),
-    )
+    (tokens,) = targets.shape
+    size = platform.class_tokens
+    length = min(platform.class_rows, block.rows)
     tiles, chunks = (tokens + size - 1) // size, -(-block.rows // length)
     order = jnp.pad(
         routing.by_key(targets).order, (0, tiles * size - tokens), constant_values=tokens

@@ -104,10 +104,8 @@ class Softmax:
             by_row, by_column = (0, rows), (0, -block.width % 8)
             axes = [by_row, by_column] if block.layout is TableLayout.VD else [by_column, by_row]
             bias, offset = jax.tree.map(lambda x: jnp.pad(x, by_row), (block.bias, block.offset))
-            features, table = (
-                jnp.pad(block.features, [(0, 0), by_column]),
-                jnp.pad(block.table, axes),
-            )
+            features = jnp.pad(block.features, [(0, 0), by_column])
+            table = jnp.pad(block.table, axes)
             return block._replace(features=features, table=table, bias=bias, offset=offset)
 
         *first, last = self.blocks

@@ -74,11 +74,9 @@ class Pretrained:
         The two tables are one object if the model is tied.
         """
         name = self.config.get("model_type", str)
-        a, family, shards = (
-            Architecture(**self.description.options),
-            FAMILIES[name],
-            self.files.shards(),
-        )
+        a = Architecture(**self.description.options)
+        family = FAMILIES[name]
+        shards = self.files.shards()
         with _blaming(self.files):
             tensors, shapes, body = Tensors(shards), _shapes(a), dict[str, Lazy]()
             tables = self._tables(tensors, family.INPUT_TABLE)

@@ -87,10 +87,8 @@ def continuations(
     for number, rows in enumerate(_batches(network, prompts, context, how.length)):
         longest = max(len(prompts[row]) for row in rows)
         padded = np.array([[-1] * (longest - len(prompts[row])) + [*prompts[row]] for row in rows])
-        own, is_open = (
-            dataclasses.replace(how, seed=(how.seed + 7919 * number) % 2**31),
-            np.ones(len(rows), bool),
-        )
+        own = dataclasses.replace(how, seed=(how.seed + 7919 * number) % 2**31)
+        is_open = np.ones(len(rows), bool)
         for _, ids in _steps(network, params, padded, context, own, index):
             is_open &= ~np.isin(ids, ends)
             if not is_open.any():

@@ -142,10 +142,8 @@ def _by_transformer(
     count = max(1, -(-(size - overlap) // stride))
     rows = min(max(1, TOKENS_AT_ONCE // context), most_rows, count)
     for first in range(0, count * stride, rows * stride):
-        length, starts = (
-            min(context, _rounded_up(size - first)),
-            first + stride * np.arange(rows)[:, None],
-        )
+        length = min(context, _rounded_up(size - first))
+        starts = first + stride * np.arange(rows)[:, None]
         places = starts + np.arange(-1, length)
         ids = np.where(places < 0, tokenizer.end, tokens.take(places, mode="clip").astype(np.int32))
         is_new = (places < size) & ((starts == 0) | (places >= starts + overlap))

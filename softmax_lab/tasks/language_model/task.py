@@ -39,7 +39,9 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
         public = Pretrained.at(settings.pretrained)
         settings = settings.with_published(public)
     body, variants = make_body(settings), fill_variants(settings)
-    tokenizer = public_tokenizer.tokenizer_of(public) if public else _kept(settings, history)
+    tokenizer = (
+        public_tokenizer.tokenizer_of(public) if public else _inherited_tokenizer(settings, history)
+    )
     published = history.resumed.assets.get("published", {}) if history.resumed else {}
     published = public_tokenizer.published(public) if public else published
     data = training_data.load(settings, body, tokenizer, published, is_new=not history.resumed)
@@ -108,7 +110,9 @@ def build(settings: LanguageModelSettings, history: History) -> Task:
     )
 
 
-def _kept(settings: LanguageModelSettings, history: History) -> SubwordTokenizer | None:
+def _inherited_tokenizer(
+    settings: LanguageModelSettings, history: History
+) -> SubwordTokenizer | None:
     """The subword tokeniser that the run's weights already depend on, if there is one.
 
     A resumed run has its own. One that starts from another's weights does not learn the same kind

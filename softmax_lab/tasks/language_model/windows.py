@@ -48,7 +48,7 @@ def read(
 
 
 def evaluation_rows(size: int, context: int) -> tuple[int, int]:
-    """How many stretches of a text are read side by side, and the length of each.
+    """How many parts of a text are read side by side, and the length of each.
 
     Each starts without state, so they are few and long, and do not depend on the training batch.
     """
