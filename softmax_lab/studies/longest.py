@@ -27,6 +27,11 @@ _NAMES = {
     "model.positions": "positions=",
 }
 """The settings that name a variant, each with the prefix of its value."""
+_BASELINE = {
+    "model": ("transformer", "causal_transformer", "set_reader"),
+    "model.positions": ("alibi",),
+}
+"""The values that the length study's baseline has, which a variant's name leaves out."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +41,14 @@ class Cell:
     Attributes:
         run: One of its runs, for the settings that they share.
         accuracies: By rising length, each shown seed's accuracy. A seed that diverged has 0.
+        is_tuned: Whether validation seeds were left out of those.
     """
 
     task: str
     variant: str
     run: Run
     accuracies: Mapping[int, Sequence[float]]
+    is_tuned: bool
 
     @property
     def longest(self) -> int | None:
@@ -108,7 +115,7 @@ def _cell(task: str, variant: str, rates: Sequence[Group], skipped: int) -> Cell
         f"{VALIDATION_SEEDS} seeds choose the learning rate, which leaves none to show for "
         f"{variant} on {task}. Train with more replicas or seeds.",
     )
-    return Cell(task, variant, chosen.runs[0], accuracies)
+    return Cell(task, variant, chosen.runs[0], accuracies, is_tuned=skipped > 0)
 
 
 def _by_seed(group: Group, read: Any, if_diverged: float) -> list[float]:
@@ -129,29 +136,24 @@ def _task(run: Run) -> str:
 
 
 def _variants(groups: Sequence[Group]) -> list[str]:
-    """Each group's name: its scaling, its normaliser, and the positions or model that are its own.
+    """Each group's name: its scaling, its normaliser, and any other positions or model.
 
     Tasks give a variant different arguments, and yet it has one row. So other settings are named
     only where two groups of one task would share a name.
     """
-    runs = [group.runs[0] for group in groups]
 
-    def is_own(run: Run, key: str) -> bool:
-        if key.startswith("attention."):
-            return key in run.columns and key not in run.defaults
-        usual = statistics.mode(other.columns.get(key) for other in runs)
-        return run.columns.get(key, usual) != usual
+    def name(run: Run) -> str:
+        given = {key: run.columns[key] for key in _NAMES if key in run.columns}
+        own = [key for key in given if given[key] not in _BASELINE.get(key, ())]
+        return ", ".join(f"{_NAMES[key]}{given[key]}" for key in own)
 
-    short = [
-        ", ".join(f"{_NAMES[key]}{run.columns[key]}" for key in _NAMES if is_own(run, key))
-        for run in runs
-    ]
     names = []
-    for run, name in zip(runs, short, strict=True):
-        alike = [group for group, other in zip(groups, short, strict=True) if other == name]
-        keys = [k for k in telling_keys(alike) if k != "learning_rate" and is_own(run, k)]
+    for group in groups:
+        run = group.runs[0]
+        alike = [other for other in groups if name(other.runs[0]) == name(run)]
+        keys = [k for k in telling_keys(alike) if k != "learning_rate" and k in run.columns]
         further = label({key: run.columns[key] for key in keys}, with_keys=True)
-        names.append(", ".join(filter(None, [name, further])))
+        names.append(", ".join(filter(None, [name(run), further])))
     return names
 
 

@@ -13,8 +13,11 @@ from softmax_lab.training.run_folder import RunFolder, replace_file
 CAPTION = (
     "The longest tested length up to which more than half of the seeds reach an accuracy of "
     f"{longest.HOLDS}. A task is not learnt unless more than half reach {SOLVED} at the shortest "
-    "length. Where several learning rates were tried, the first "
-    f"{longest.VALIDATION_SEEDS} seeds chose one by their validation loss, and are left out."
+    "length. A transformer whose positions are not named has ALiBi."
+)
+_TUNED = (
+    f" The first {longest.VALIDATION_SEEDS} seeds chose the learning rate by their validation loss "
+    "wherever several were tried, and are left out."
 )
 _CSV_HEADER = ["task", "variant", "learning_rate", "length", "shown_seed", "accuracy"]
 _MARKS = {"longest.md": CAPTION[:40], "longest.tex": CAPTION[:40], "longest.csv": "shown_seed"}
@@ -34,10 +37,9 @@ def write_longest(folder: str | os.PathLike[str], *, format: str = "png") -> str
             f"A report would overwrite {file}, which no report wrote. Move or rename it.",
         )
     table = longest.table(cells)
+    caption = CAPTION + _TUNED * any(cell.is_tuned for cell in cells)
     left_out = len(unread) + sum(run.summary["status"] != "finished" for run in runs)
-    note = f"Runs that diverged or are unfinished, and so are left out: {left_out}." * bool(
-        left_out
-    )
+    note = f"Runs left out as diverged or unfinished: {left_out}." if left_out else ""
     link = f"{'!' * (format == 'png')}[Accuracy against length]({picture})"
     seeds = [
         [cell.task, cell.variant, cell.run.columns["learning_rate"], length, seed, accuracy]
@@ -46,8 +48,8 @@ def write_longest(folder: str | os.PathLike[str], *, format: str = "png") -> str
         for seed, accuracy in enumerate(accuracies)
     ]
     files = {
-        "longest.md": _paragraphs(tables.as_markdown(table), CAPTION, note, link) + "\n",
-        "longest.tex": tables.as_latex(table, CAPTION, text_columns=1) + "\n",
+        "longest.md": _paragraphs(tables.as_markdown(table), caption, note, link) + "\n",
+        "longest.tex": tables.as_latex(table, caption, text_columns=1) + "\n",
         "longest.csv": tables.as_csv([_CSV_HEADER, *seeds]),
     }
     for name, text in files.items():
@@ -55,7 +57,7 @@ def write_longest(folder: str | os.PathLike[str], *, format: str = "png") -> str
     names = [(cell.task, cell.variant) for cell in cells]
     figures.save([_plot(cells)], names, root / picture)
     wrote = f"Wrote {', '.join([*files, picture])} in {folder}"
-    return _paragraphs(tables.as_text(table), textwrap.fill(CAPTION, 100), note, wrote)
+    return _paragraphs(tables.as_text(table), textwrap.fill(caption, 100), note, wrote)
 
 
 def _plot(cells: Sequence[longest.Cell]) -> plots.Plot:

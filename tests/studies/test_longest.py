@@ -67,6 +67,30 @@ def test_a_variant_has_one_row_whatever_each_task_gives_it_and_a_task_shows_its_
     ]
 
 
+def test_a_row_keeps_its_name_whichever_other_runs_the_folder_holds(tmp_path):
+    def run(name, task, positions):
+        variants = {"attention.scaling": "sqrt_d", "model": f"transformer(positions={positions})"}
+        config = variants | {"generator": task, "learning_rate": 0.1}
+        entries = {"replicas": {"valid/bits": [1]}, "curves": {longest.CURVE: {10: [1]}}}
+        write_run(
+            tmp_path / name, config=config, variants=variants, diverged_replicas=[], **entries
+        )
+
+    run("a", "copy", "mine")
+    run("b", "recall", "mine")
+    assert table(tmp_path)[1:-2] == [["sqrt_d, positions=mine", "10", "10"]]
+    run("c", "recall", "alibi(share=0.5)")
+    assert table(tmp_path)[1:-2] == [
+        ["sqrt_d", "not run", "10"],
+        ["sqrt_d, positions=mine", "10", "10"],
+    ]
+    run("d", "recall", "alibi(share=1.0)")
+    assert [row[0] for row in table(tmp_path)[1:3]] == [
+        "sqrt_d, model.positions.share=0.5",
+        "sqrt_d, model.positions.share=1.0",
+    ]
+
+
 def test_the_validation_seeds_alone_choose_the_rate_and_are_not_shown(tmp_path, capsys):
     write(tmp_path / "a", {10: [1, 1, 1], 100: [1, 1, 1]}, bits=[0.3, 0.3, 0], learning_rate=0.1)
     write(tmp_path / "b", {10: [0, 0, 1], 100: [1, 1, 0.5]}, bits=[0.4, 0.1, 9], learning_rate=0.2)
@@ -127,9 +151,16 @@ def test_a_flag_runs_the_part_of_the_study_that_it_applies_to(flags, tasks, runs
 
 def test_a_position_scheme_runs_wherever_the_input_has_an_order():
     tasks = [task_of(settings) for settings in study(model__positions="rotary").values()]
+    assert all("model.positions=rotary" in name for name in study(model__positions="rotary"))
     assert len(set(tasks)) == 5 and "max_retrieval" not in tasks
 
 
 def test_the_quick_study_is_a_part_of_the_whole_one():
     quick, whole = study("sweep_length_quick"), study()
     assert len(quick) == 20 and all(whole[name] == settings for name, settings in quick.items())
+
+
+def test_a_run_is_found_by_its_checksum_however_its_long_name_was_shortened(tmp_path):
+    first = read_points("sweep_length_quick", {}, [])[0].name
+    (folder := tmp_path / f"other~{first.partition('~')[2]}").mkdir()
+    assert read_points("sweep_length_quick", {}, [], tmp_path)[0].name == folder.name
