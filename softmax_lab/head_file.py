@@ -71,10 +71,8 @@ def load_head(path: str | os.PathLike[str]) -> tuple[Head, dict[str, Any]]:
                 index["format_version"] <= FORMAT_VERSION,
                 f"{path} has format {index['format_version']}. Upgrade softmax_lab to read it.",
             )
-            layout, tables, params = (
-                index["head"],
-                *map(restore, (index["tables"], index["params"])),
-            )
+            layout = index["head"]
+            tables, params = restore(index["tables"]), restore(index["params"])
     except InputError:
         raise
     except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:

@@ -34,7 +34,7 @@ def describe_splits(splits: Mapping[str, Any]) -> str:
     for name in ("train", "valid", "test"):
         files, tokens = splits[name]["files"], splits[name]["tokens"]
         origin = f" in {files:,} file{'s' * (files > 1)}" if files else ""
-        origin = origin or ", cut from the training files" * bool(splits["train"]["files"])
+        origin = origin or ", held out from the training files" * bool(splits["train"]["files"])
         if "examples" in (own := splits[name]):
             cut = f" {own['cut']:,} of them are cut to fit the context." * bool(own["cut"])
             lines.append(
@@ -47,7 +47,8 @@ def describe_splits(splits: Mapping[str, Any]) -> str:
         lines.append(f"Left out: {count:,} file{'s' * (count > 1)} ({listed}).")
     if left_out.get("pairs"):
         lines.append(
-            f"Left out: {left_out['pairs']:,} training pairs: long, one-sided or doubtful."
+            f"Left out: {left_out['pairs']:,} training pairs that are too long, blank on one "
+            "side or possibly misaligned."
         )
     return "\n".join(lines)
 

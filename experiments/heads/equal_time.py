@@ -135,7 +135,15 @@ def publish(results: dict[str, dict[str, Any]]) -> None:
     recording.save_results(STUDY, results)
     recording.publish_table(
         STUDY,
-        ["Head", "Steps", "Tokens a second", "Seconds", "Valid", "Test", "Reaches `full`'s valid"],
+        [
+            "Head",
+            "Steps",
+            "Tokens per second",
+            "Seconds",
+            "Valid",
+            "Test",
+            "Reaches `full`'s valid",
+        ],
         [
             [
                 f"`{head}`",

@@ -124,7 +124,7 @@ def main() -> None:
     )
     table = [
         [
-            "Training, answer tokens a second",
+            "Training, answer tokens per second",
             f"{speed:.1f}",
             f"{their_speed:.1f}",
             f"{speed / their_speed:.2f}",

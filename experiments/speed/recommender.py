@@ -38,7 +38,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 
 def ours(**keys: Any) -> float:
-    """Events a second, after the first steps."""
+    """Events per second, after the first steps."""
     keys |= {"steps": 3 * STEPS, "log_every": STEPS, "valid_users": 8}
     with tempfile.TemporaryDirectory() as folder:
         softmax_lab.train(softmax_lab.load_config("next_item", keys), folder)
@@ -46,7 +46,7 @@ def ours(**keys: Any) -> float:
 
 
 def theirs(data: events.Histories) -> float:
-    """Events a second, likewise."""
+    """Events per second, likewise."""
     table, positions = (torch.nn.Embedding(n, WIDTH) for n in (len(data.items), CONTEXT))
     layer = torch.nn.TransformerEncoderLayer(
         WIDTH, 1, WIDTH, 0.5, batch_first=True, norm_first=True
@@ -124,7 +124,7 @@ def main() -> None:
         peak = int(subprocess.check_output([sys.executable, "-c", _PREPARE, large])) / 1e6 * 1.024
         seconds, steps = time.perf_counter() - start, list(map(step_milliseconds, (small, large)))
     rows = [
-        ["Events a second on Amazon Beauty: ours, PyTorch's", "{:,.0f}, {:,.0f}".format(*speeds)],
+        ["Events per second on Amazon Beauty: ours, PyTorch's", "{:,.0f}, {:,.0f}".format(*speeds)],
         ["Preparing 10⁷ events of 10⁶ items from a CSV file", f"{seconds:.0f} s, {peak:.2f} GB"],
         ["A step with `lazy_adam`, at 10⁴ and at 10⁶ items", "{:.1f} ms, {:.1f} ms".format(*steps)],
     ]

@@ -129,7 +129,7 @@ def softpick(scores: Scores, *, where: Where = None) -> Weights:
 
 @needs_causality
 def stick_breaking(scores: Scores, *, where: Where = None) -> Weights:
-    """σ(z_j) · Π (1 − σ(z_l)) over the later keys l: each takes a share of what those leave.
+    """σ(z_j) · Π (1 − σ(z_l)) over later keys l: each key takes a fraction of what they leave.
 
     Tan et al., 2025: https://arxiv.org/abs/2410.17980.
 

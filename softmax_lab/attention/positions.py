@@ -26,14 +26,17 @@ class KeyInfo(NamedTuple):
     Attributes:
         positions: `[batch, keys]`. They start from 0 in each packed document.
         features: What the scheme's `read` gave for each key, and zeros at padding; or None.
+        in_order: Whether the positions rise by one along each sequence.
     """
 
     positions: Array
     features: Any
+    in_order: bool = False
 
     def distance(self, batch: Array, i: Array, j: Array) -> Array:
         """How many positions key j lies before query i."""
-        return self.positions[batch, i] - self.positions[batch, j]
+        # `attend` computes a function of `i - j` only once for each diagonal.
+        return i - j if self.in_order else self.positions[batch, i] - self.positions[batch, j]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,7 +108,7 @@ def rotary(
     stretch: Annotated[str, STRETCHES] = "none",
     interleaved: bool = False,
 ) -> PositionScheme:
-    """Turns queries and keys by angles in proportion to their positions (RoPE; Su et al., 2021)."""
+    """Rotates queries and keys in proportion to their positions (RoPE; Su et al., 2021)."""
     require(head_dim % 2 == 0, f"Rotary positions need an even head_dim, not {head_dim}.")
     require(base > 1, f"rotary's base must be above 1, not {base}.")
     frequencies = STRETCHES.bind(stretch)(geometric(head_dim // 2, base), base)
@@ -208,7 +211,7 @@ def first(width: int) -> PositionScheme:
 
 
 def parity(width: int) -> PositionScheme:
-    """(i/n) e^t in half the coordinates and cos(iπ e^t) in the rest, with each t learnt."""
+    """(i/n)·r in half the coordinates and cos(iπr) in the rest, with each r = e^t learnt."""
 
     def add(params: Params, i: Any, n: Any) -> Array:
         phases = i[..., None] * jnp.exp(params["log_rates"])

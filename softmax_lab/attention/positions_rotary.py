@@ -55,7 +55,7 @@ def none(frequencies: Frequencies, base: float) -> Frequencies:
 
 
 def linear(frequencies: Frequencies, base: float, *, factor: float = 4.0) -> Frequencies:
-    """Slows every frequency by the factor: position interpolation (Chen et al., 2023)."""
+    """Divides every frequency by `factor`: position interpolation (Chen et al., 2023)."""
     return _slowed(frequencies, 1.0, factor)
 
 
@@ -68,7 +68,7 @@ def llama3(
     slow: float = 1.0,
     fast: float = 4.0,
 ) -> Frequencies:
-    """Slows the pairs with few turns in `train_length`, and keeps those with many (Llama 3.1).
+    """Scales only the frequencies that complete few turns in `train_length` (Llama 3.1).
 
     Between `slow` and `fast` turns, the share that is slowed falls linearly in the turns.
     """

@@ -130,7 +130,7 @@ def power_n(query: Query, visible: Visible, *, exponent: PerQuery = 0.5) -> Quer
 
 
 def yarn(query: Query, visible: Visible, *, factor: float = 4.0) -> Query:
-    """Scales scores by (1 + 0.1 ln factor)² / √d: YaRN's temperature for a stretched context.
+    """Scales scores by (1 + 0.1 ln factor)² / √d: YaRN's temperature for RoPE scaling.
 
     Peng et al., 2024, equation 15, give the square root, since they scale both q and k:
     https://arxiv.org/abs/2309.00071.

@@ -34,7 +34,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         choices=("best", "last"),
-        help="the run's newest, or its best by validation (a recommender's default)",
+        help="last, or best by validation score (default: last, but best for a recommender)",
     )
 
 

@@ -34,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--chat", action="store_true", default=None, help="answer the prompt as a user's message"
     )
     parser.add_argument(
-        "--nostop", dest="stop", action="store_false", default=None, help="go on past end tokens"
+        "--nostop",
+        dest="stop",
+        action="store_false",
+        default=None,
+        help="continue past end-of-text tokens",
     )
     parser.add_argument("--seed", type=int, help="the sample's seed (default: 0)")
 
@@ -55,10 +59,7 @@ def run(args: argparse.Namespace) -> int:
     with explaining_memory(saved.settings):
         generate = tasks.ability(saved, "generate", refusal="generates no text")
         wanted = inspect.signature(generate).parameters
-        idle = [f"--{name}".replace("--stop", "--nostop") for name in options if name not in wanted]
-        require(
-            given.keys() <= wanted.keys(),
-            f"The task {saved.settings.task} takes no {', '.join(idle)}.",
-        )
+        idle = [f"--{name}".replace("--stop", "--nostop") for name in given if name not in wanted]
+        require(not idle, f"The task {saved.settings.task} takes no {', '.join(idle)}.")
         print(plain(generate(args.prompt, **{k: v for k, v in options.items() if k in wanted})))
     return 0

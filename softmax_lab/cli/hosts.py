@@ -14,8 +14,8 @@ from softmax_lab.errors import require
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     hosts = parser.add_argument_group("several hosts", "Start one process on each host.")
     hosts.add_argument("--coordinator", metavar="ADDRESS:PORT", help="where process 0 listens")
-    hosts.add_argument("--num_processes", type=int, metavar="N", help="how many there are")
-    hosts.add_argument("--process_id", type=int, metavar="I", help="which this is, from 0")
+    hosts.add_argument("--num_processes", type=int, metavar="N", help="the number of processes")
+    hosts.add_argument("--process_id", type=int, metavar="I", help="this process's index, from 0")
     hosts.add_argument(
         "--local_device_ids",
         metavar="I,J",

@@ -23,11 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="adds each row's differences, paired by seed, from the runs with this setting",
     )
-    parser.add_argument("--format", choices=("png", "pdf"), default="png", help="of the figures")
+    parser.add_argument(
+        "--format", choices=("png", "pdf"), default="png", help="the figures' file format"
+    )
     parser.add_argument(
         "--longest",
         action="store_true",
-        help="writes only the longest length at which each variant holds on each task",
+        help="write the longest length at which each variant is accurate on each task",
     )
 
 

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         machine = local_runner.Machine.probe()
         slots, room = machine.slots(parallel), machine.room(parallel)
 
-    say(f"Checking {len(points)} runs.")
+    say(f"Checking {len(points)} run{'s' * (len(points) > 1)}.")
     statuses = sweep.validate(points, workdir, room)
     pending = [point for point in points if statuses[point.name] == "pending"]
     names = [point.name for point in pending]

@@ -115,7 +115,7 @@ def _write_subwords(
     reader: Reader, tokenizer: SubwordTokenizer, store: IO[bytes]
 ) -> tuple[list[tuple[int, int]], int | None]:
     spans, test_bytes, ends = [(0, 0)] * 3, None, reader.kind == "documents"
-    for split, texts in reader.by_split("Cutting the text into tokens"):
+    for split, texts in reader.by_split("Tokenising"):
         start = token_file.size(store)
         size = _append(store, texts, tokenizer, ends=ends, measure=split == TEST)
         spans[split] = start, token_file.size(store)

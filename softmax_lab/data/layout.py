@@ -58,11 +58,15 @@ class SplitFiles:
 
 
 class FileFilter(NamedTuple):
-    """Which of a folder's files to read, what to call them, and whether a glob is filtered too."""
+    """Which of a folder's files to read, what to call them, and whether a glob is filtered too.
+
+    `advice` says what to do if there are none, and may name the `{place}`.
+    """
 
     accepts: Callable[[Path], object]
     name: str
     in_globs: bool = False
+    advice: str = "For files with another suffix, give a glob, such as '{place}/**/*.py'."
 
 
 def find(source: Path, valid: Path | None, test: Path | None, wanted: FileFilter) -> SplitFiles:
@@ -99,6 +103,7 @@ def _listed(place: Path, wanted: FileFilter, key: str) -> tuple[Path, list[Path]
     """The folder that a place's files lie under, the files to read, and those to leave out."""
     if place.is_file():
         return place.parent, [place], []
+    none_wanted = f"{key}: {place} holds no {wanted.name}. {wanted.advice.format(place=place)}"
     is_run = functools.cache(_holds_runs)
 
     def is_ours(path: Path) -> bool:
@@ -106,8 +111,9 @@ def _listed(place: Path, wanted: FileFilter, key: str) -> tuple[Path, list[Path]
 
     if not place.is_dir():
         files = sorted(path for path in matches(str(place)) if not is_ours(path))
-        files = list(filter(wanted.accepts, files)) if wanted.in_globs else files
         require(files, f"{key}: no file matches {place.absolute()}.")
+        files = list(filter(wanted.accepts, files)) if wanted.in_globs else files
+        require(files, none_wanted)
         return Path(os.path.commonpath([path.parent for path in files])), files, []
     found = [path for path in _walk(place) if not is_ours(path)]
     files = [
@@ -115,11 +121,7 @@ def _listed(place: Path, wanted: FileFilter, key: str) -> tuple[Path, list[Path]
         for path in found
         if path.is_file() and wanted.accepts(path) and not _DESCRIPTIONS.fullmatch(path.name)
     ]
-    require(
-        files,
-        f"{key}: {place} holds no {wanted.name}. For files with another suffix, give a "
-        f"glob, such as '{place}/**/*.py'.",
-    )
+    require(files, none_wanted)
     return place, files, sorted({*found} - {*files})
 
 

@@ -74,9 +74,9 @@ def files(settings: FileSettings, *, language: str = "", ids: bool = False) -> S
     wanted = layout.FileFilter(formats.of_name, "texts or tables")
     if language:
         marked = re.compile(rf"(?i)(.*\.)?{re.escape(language)}(\..*)?").fullmatch
-        wanted = layout.FileFilter(
-            lambda path: marked(path.name), f"files named like train.{language}", True
-        )
+        name = f"files named like train.{language}"
+        advice = "Set data.source_language and data.target_language to your files' suffixes."
+        wanted = layout.FileFilter(lambda path: marked(path.name), name, True, advice)
     if ids:
         wanted = layout.FileFilter(lambda path: path.suffix == ".bin", "token ids")
     return layout.find(locate(settings.source), valid, test, wanted)

@@ -122,7 +122,7 @@ def _bytes_of_ending(
 
 
 def _splits(reader: Reader, rule: Rule) -> Iterator[tuple[int, Iterator[str]]]:
-    layout, activity = reader.layout, "Cutting the text into tokens"
+    layout, activity = reader.layout, "Tokenising"
     if reader.kind == "text":
         with progress.reading(activity, layout.files) as on_read:
             for split in (split for split in SPLITS if split not in reader.cut):

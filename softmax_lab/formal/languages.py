@@ -96,7 +96,7 @@ def majority() -> Language:
 
 
 def cycle_navigation(*, size: int = 5) -> Language:
-    """Moves back, nowhere or on around a cycle, then the place where they end: `> > = < 1`."""
+    """Moves around a cycle (back, stay or forward), then the final position: `> > = < 1`."""
     _require_within(2, MAX_ALPHABET - 3, "cycle_navigation's size", size)
     stay = size + 1  # The places come first in the alphabet, then <, = and >.
 

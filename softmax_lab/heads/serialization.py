@@ -80,7 +80,7 @@ def _find_class(layout: StoredHead, tables: Mapping[str, Any]) -> type[Head]:
     )
     require(
         classes,
-        f"The head {name} is not built in, and no class with its name and fields is defined."
+        f"The head {name} is user-defined, and its class has not been imported."
         f"{source} First import the file that defines it (on the command line: --import=FILE).",
     )
     paths = sorted({_path(cls) for cls in classes})

@@ -78,14 +78,14 @@ def _marked(vectors: Array, ids: Array, size: int) -> Array:
 
 
 def embedding(words: Sequence[str], dim: int, scale: float) -> InputLayer:
-    """A table with one row for each word."""
+    """An embedding matrix with one row for each token."""
     return Embedding(len(words), dim, scale)
 
 
 def characters(
     words: Sequence[str], dim: int, scale: float, *, max_bytes: int = spelling.MAX_BYTES
 ) -> InputLayer:
-    """A character CNN over each word's spelling, with no parameters a word (Kim et al., 2015)."""
+    """A character CNN over each spelling, with no per-token parameters (Kim et al., 2015)."""
     return Characters(jnp.asarray(spelling.spell(words, max_bytes)), dim, scale)
 
 

@@ -23,7 +23,7 @@ def adagrad(rate: Any, *, initial_accumulator_value: float = 0.1, eps: float = 1
 
 
 def adam(rate: Any, *, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Optimizer:
-    """Adam. It touches every row of every table at each step."""
+    """Adam. It touches every row of every matrix at each step."""
     _require_fractions(b1=b1, b2=b2, eps=eps)
     return _dense(optax.adam(rate, b1, b2, eps))
 

@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
 
     Attributes:
         margin: Half the width of Student's t interval.
-        low, high: The ends of that interval, cut to the range of the metric. The true mean lies in
+        low, high: The ends of that interval, clipped to the metric's range. The true mean lies in
             that range, so the cut costs no coverage.
         worst, best: The lowest and the highest sample.
         solved: The number of samples at `SOLVED` or above.

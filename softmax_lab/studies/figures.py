@@ -100,7 +100,9 @@ def _against_speed(groups: Sequence[Group]) -> dict[str, list[Plot]]:
         return {}
     points = [{f[SPEED].mean: f[quality]} if {SPEED, quality} <= set(f) else {} for f in finals]
     speeds = [found.get(SPEED) for found in finals]
-    return {"quality_by_speed": [Plot("training tokens a second", quality, points, speeds=speeds)]}
+    return {
+        "quality_by_speed": [Plot("training tokens per second", quality, points, speeds=speeds)]
+    }
 
 
 def _final_curves(groups: Sequence[Group]) -> dict[str, list[Plot]]:

@@ -43,7 +43,7 @@ _GUIDES: dict[str, dict[str, Any]] = {
     "Training length": {"color": "0.35", "linestyle": (0, (6, 3)), "linewidth": 0.9},
     "Chance": {"color": "0.35", "linestyle": (0, (1, 2)), "linewidth": 0.9},
 }
-_BANDS = "Lines are means over seeds. Bands are 95% intervals, cut to the range of the seeds."
+_BANDS = "Means over seeds, with 95% intervals that are clipped to the range of the seeds."
 
 
 class Plot(NamedTuple):

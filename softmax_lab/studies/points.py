@@ -16,7 +16,7 @@ from softmax_lab.tasks import config, paths
 from softmax_lab.tasks.settings import Settings
 
 MAX_POINTS = 10_000
-MAX_NAME = 120
+MAX_NAME, MAX_VALUE = 120, 24
 
 Grid = Mapping[str, Any]
 """Values by dotted key. A list, tuple or range is an axis."""
@@ -65,9 +65,8 @@ def read_points(
         typed = config.flatten(dataclasses.asdict(settings))
         for key, value in values.items():  # So that 1 and 1.0 name the same folder.
             values[key] = value if isinstance(typed.get(key, ""), str) else typed[key]
-        folder = folder_name(values)
-        if not (workdir and (workdir / folder).exists()):
-            folder = folder_name({key: paths.tidy(key, value) for key, value in values.items()})
+        tidy = folder_name({key: paths.tidy(key, value) for key, value in values.items()})
+        folder = _existing(workdir, folder_name(values)) or _existing(workdir, tidy) or tidy
         places = {k: paths.resolved(v) for k, v in typed.items() if paths.is_path(k, v)}
         points.setdefault(tuple((typed | places).items()), Point(folder, settings))
     return list(points.values())
@@ -97,7 +96,15 @@ def folder_name(values: Mapping[str, Any]) -> str:
     name = ",".join(f"{key}={value.strip('_')}" for key, value in safe) or "default"
     if len(name) <= MAX_NAME and all(v == v.strip("_") for _, v in safe) and safe == pairs:
         return name
+    if len(name) > MAX_NAME:  # One long value must not hide the keys after it.
+        name = ",".join(f"{key}={value.strip('_')[:MAX_VALUE]}" for key, value in safe)
     return f"{name[:MAX_NAME]}~{hashlib.sha256(ascii(pairs).encode()).hexdigest()[:8]}"
+
+
+def _existing(workdir: Path | None, name: str) -> str | None:
+    """The name of a run's folder, if it has one. Where there is a checksum, that alone decides."""
+    found = workdir.glob(re.sub(".*~", "*~", name)) if workdir else ()
+    return min((folder.name for folder in found), key=lambda other: other != name, default=None)
 
 
 def _axis(key: str, value: Any) -> Sequence[Any]:

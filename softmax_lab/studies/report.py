@@ -15,10 +15,10 @@ from softmax_lab.studies.labels import PROBLEM_KEYS, shared_settings
 from softmax_lab.training.run_folder import RunFolder, replace_file
 
 _SCORES = (
-    "Each number is the mean over n seeds, with its 95% interval (Student's t, cut to the range of "
-    "the metric). Seeds that diverged or are unfinished are left out."
+    "Each number is the mean over n seeds, with its 95% interval (Student's t, clipped to the "
+    "metric's range). Seeds that diverged or are unfinished are left out."
 )
-_ACCURACIES = f" After an accuracy come its worst seed, and the seeds that reach {SOLVED}."
+_ACCURACIES = f" For an accuracy, worst is the lowest seed's, and solved counts those at {SOLVED}."
 _DIFFERENCES = (
     "Differences from the baseline {}, paired by seed: the mean, with its 95% interval. "
     "The intervals are not corrected for the number of comparisons."

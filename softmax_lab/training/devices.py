@@ -118,13 +118,12 @@ class DeviceMesh(MeshShape):
 
     def __str__(self) -> str:
         used, present, hosts = self.devices, len(self.available), _hosts(self.available)
+        asked = self.task.table_shards
         text = f"{len(used)} of {present} devices" if present > 1 else "1 device"
         text += f" ({used[0].device_kind})" + (f" of {hosts} hosts" if hosts > 1 else "")
-        text += f", which split the weights {self.weights}-fold" * (self.weights > 1)
-        if self.vocab < self.task.table_shards:
-            asked = self.task.table_shards
-            return f"{text}, which split each table {self.vocab}-fold, not {asked}-fold as asked"
-        return f"{text}, which split each table {self.vocab}-fold" if self.vocab > 1 else text
+        text += f", with {self.weights} weight shards" * (self.weights > 1)
+        text += f", with {self.vocab} embedding shard{'s' * (self.vocab > 1)}" * (asked > 1)
+        return text + f" (table_shards={asked} does not divide the devices)" * (self.vocab < asked)
 
 
 def choose_placement(
@@ -166,7 +165,7 @@ def choose_layout(
     if weights < settings.weight_shards:
         warnings.warn(
             f"weight_shards={settings.weight_shards} does not divide the {count // vocab} devices "
-            f"that split the batch, so the weights are split {weights}-fold.",
+            f"that split the batch, so the number of weight shards is {weights}.",
             stacklevel=2,
         )
     return MeshShape(task, count // vocab // weights, weights, vocab)

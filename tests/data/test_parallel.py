@@ -85,7 +85,7 @@ def test_lengths_select_the_pairs_and_those_left_out_are_counted(tmp_path):
         ({"valid_en": "a\n" + "b " * 1001 + "\nc"}, {}, "line 2 has 1,001 tokens"),
         ({"train_en": "a\n" + "b " * 1001 + "\nc"}, {"max_train_length": 2000}, "line 2 has"),
         ({"test_en": "\n" + ENGLISH, "test_de": GERMAN + "\n\n"}, {}, "Line 1 of .* line 4 of"),
-        ({}, {"target_language": "fr"}, r"no files named like train\.fr"),
+        ({}, {"target_language": "fr"}, r"no files named like train\.fr\. Set .*target_language"),
         ({}, {"target_language": "en"}, "must differ"),
         ({}, {"max_train_length": 1}, "data.max_train_length"),
         ({}, {"min_test_length": 4}, "data.min_test_length"),

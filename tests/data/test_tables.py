@@ -197,6 +197,6 @@ def test_a_terminal_gets_a_bar_that_reaches_the_end(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(progress, "WORTH_A_BAR", 0)
     load(tmp_path / "a.jsonl.gz", content := gzip.compress(jsonl()))
     shown = capsys.readouterr()
-    assert "Cutting the text into tokens" in shown.err
+    assert "Tokenising" in shown.err
     assert f"{len(content)}/{len(content)} bytes" in shown.err
     assert not shown.out

@@ -83,7 +83,7 @@ def test_commands_ask_a_user_s_task_what_it_can_do(capsys):
     assert run("generate", "--prompt=hi", "--seed=3") == (0, "hi 4.0 3\n")
     assert "0.8" in run("evaluate", "--text=a.txt")[1]
     assert run("evaluate", "--text=nan")[0] == 3
-    assert "takes no --length, --temperature." in run("generate", "--length=3")[1]
+    assert "takes no --length." in run("generate", "--length=3")[1]
     assert "takes no --encoding" in run("evaluate", "--text=a.txt", "--encoding=gbk")[1]
     kind = tasks.TASKS.function("echo")
     tasks.TASKS._functions["echo"] = dataclasses.replace(kind, load=None)

@@ -46,7 +46,9 @@ def losses(workdir):
 def test_the_default_is_the_most_devices_that_divide_the_work(tmp_path, overrides, data, vocab):
     placement = plan(toy_task.config(devices=0, **overrides), tmp_path).placement
     assert (placement.data, placement.vocab) == (data, vocab)
-    assert ("not 8-fold as asked" in str(placement)) == (overrides.get("table_shards") == 8)
+    assert ("table_shards=8 does not divide" in str(placement)) == (
+        overrides.get("table_shards") == 8
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import softmax_lab
 from experiments.checks.made_up_data import offline_config
 from experiments.sizes import size
 
-COLUMNS = ["Devices", "First loss", "Last loss", "Tokens a second"]
+COLUMNS = ["Devices", "First loss", "Last loss", "Tokens per second"]
 STEPS = 200
 _SHORT_STRINGS = {"test_length": 10, "train_length": 10, "test_strings": 16}
 _FIRST = _SHORT_STRINGS | {"batch_size": 16, "learning_rate": 0.003}

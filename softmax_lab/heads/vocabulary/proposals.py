@@ -11,7 +11,7 @@ from softmax_lab.heads.vocabulary import counts as frequencies
 
 
 def unigram(counts: np.ndarray, *, power: float = 0.75) -> np.ndarray:
-    """Frequency to a power, as in word2vec. No word has zero mass."""
+    """Frequency to a power, as in word2vec. No token has zero mass."""
     require(0 <= power <= 1, f"The proposal's power must be from 0 to 1, not {power}.")
     return frequencies.unigram(counts) ** power
 
@@ -22,7 +22,7 @@ def log_uniform(counts: np.ndarray) -> np.ndarray:
 
 
 def uniform(counts: np.ndarray) -> np.ndarray:
-    """Every word alike."""
+    """Every token is equally likely."""
     return np.ones(len(counts))
 
 

@@ -72,7 +72,11 @@ def _write_shards(folder: Path, named: Iterator[tuple[str, np.ndarray]]) -> dict
     shard: dict[str, np.ndarray] = {}
 
     def flush(file: str) -> None:
-        save_file(shard, folder / file, metadata={"format": "pt"})
+        # safetensors makes a file that only its owner can read, whatever the umask.
+        (path := folder / file).touch()
+        usual_mode = path.stat().st_mode
+        save_file(shard, path, metadata={"format": "pt"})
+        path.chmod(usual_mode)
         places.update(dict.fromkeys(shard, file))
         shard.clear()
 

@@ -1,4 +1,4 @@
-"""From settings to the `Task` that the training loop runs."""
+"""Predicts the next token of a text, or the answers in conversations."""
 
 import functools
 import warnings

@@ -1,4 +1,4 @@
-"""Learning to answer made-up sequences at one length, to be tested at longer ones."""
+"""Synthetic tasks, trained on short inputs and tested on longer ones."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""From settings to the `Task` that the training loop runs."""
+"""Translates sentences with an encoder and a decoder."""
 
 import dataclasses
 from typing import Any

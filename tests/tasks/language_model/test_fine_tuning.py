@@ -83,6 +83,7 @@ def test_a_tuned_model_answers_stops_and_exports_what_it_was_scored_with(run, tm
     assert execute(parse(["generate", *flags])) == 0 and capsys.readouterr().out == "xy\n"
 
     assert execute(parse(["export", f"--workdir={folder}", f"--to={tmp_path}"])) == 0
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
     nats = []
     for question, answer in PAIRS:
         ids = tuned.encode(f"u:{question}|a:{answer}|")

@@ -153,7 +153,7 @@ def test_generate_translates_and_refuses_the_flags_of_sampling(trained, capsys):
     assert execute(parse(command)) == 0
     assert capsys.readouterr().out == "drei eins\nzwei fünf eins vier\n"
     assert execute(parse([*command, "--temperature=0.5"])) == 2
-    assert "takes no --length, --temperature" in capsys.readouterr().err
+    assert "takes no --temperature." in capsys.readouterr().err
 
 
 def test_init_from_takes_the_weights_and_refuses_another_head(trained, overrides, tmp_path):
