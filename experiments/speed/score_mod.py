@@ -19,7 +19,7 @@ from experiments import recording
 from experiments.sizes import size
 from softmax_lab import attention
 
-LENGTH, HEADS, DIM, REACH, ROUNDS = size(8192, toy=640), 8, 64, 128, 3
+LENGTH, HEADS, DIM, REACH, ROUNDS = size(8192, toy=640), 8, 64, 128, 5
 
 
 def with_bias(q: Any, k: Any, v: Any, table: Any) -> Any:

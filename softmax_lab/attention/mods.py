@@ -60,18 +60,13 @@ class Mod:
         return by_pair(*_evaluate(apply, self.jaxpr, self.arrays, arguments))
 
     def on_scores(self, scores: Array, batch: Array, head: Array, i: Array, j: Array) -> Array:
-        """The new scores. The block may be transposed, and padded by repeating its last query."""
-        rows, columns = _block_shape(i, j)
-        if any(map(jax.export.is_symbolic_dim, (rows, columns))) or min(rows, columns) == 1:
-            return jnp.broadcast_to(self.on_pairs(scores, batch, head, i, j), scores.shape)
-        first = i[..., :1, :1]
-        steps = jnp.arange(1 - rows, columns, dtype=i.dtype)
-        distances = first - j[..., :1, :1] + (steps if i.shape[2] == 1 else -steps)
-        # A repeated query is off the diagonals, and may meet a distance that gives NaN.
-        is_real = i == first + jnp.arange(max(i.shape[2:]), dtype=i.dtype).reshape(i.shape[2:])
-        scores = jnp.where(is_real, scores, 0)
+        """The new scores. The positions i and j rise by one, and the block may be transposed."""
+        (rows, columns), distances = _block_shape(i, j), None
+        if not any(map(jax.export.is_symbolic_dim, (rows, columns))) and min(rows, columns) > 1:
+            steps = jnp.arange(1 - rows, columns, dtype=i.dtype)
+            distances = i[..., :1, :1] - j[..., :1, :1] + (steps if i.shape[2] == 1 else -steps)
         new = self.on_pairs(scores, batch, head, i, j, distances=distances)
-        return jnp.where(is_real, jnp.broadcast_to(new, scores.shape), 0)
+        return jnp.broadcast_to(new, scores.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,13 +80,15 @@ class Diagonals:
     values: Array
 
     def spread(self, rows: int, columns: int) -> Array:
-        """The Toeplitz matrix. Copies of n + 1 values, read n to a row, move right in each row."""
+        """The Toeplitz matrix. Copies of w values, read w − 1 to a row, move right in each row."""
         if rows > columns:  # There is a copy for each row, so the shorter side should be the rows.
             return Diagonals(jnp.flip(self.values, 3)).spread(columns, rows).swapaxes(2, 3)
         batch, heads, _, n, *rest = self.values.shape
-        copies = jnp.concat([self.values, self.values[:, :, :, :1]], axis=3).repeat(rows, 2)
-        flat = copies.reshape(batch, heads, rows * (n + 1), *rest)[:, :, : rows * n]
-        return flat.reshape(batch, heads, rows, n, *rest)[:, :, :, rows - 1 :]
+        w = 1 << n.bit_length()  # A CPU finds an index modulo a power of two much faster.
+        longer = jnp.pad(self.values, [(0, 0)] * 3 + [(0, w - n)] + [(0, 0)] * len(rest))
+        copies = jnp.broadcast_to(longer, (batch, heads, rows, w, *rest))
+        flat = copies.reshape(batch, heads, rows * w, *rest)[:, :, : rows * (w - 1)]
+        return flat.reshape(batch, heads, rows, w - 1, *rest)[:, :, :, rows - 1 : n]
 
 
 def of_scores(score_mod: Callable[..., Any] | None, dtype: Any) -> Mod | None:

@@ -119,18 +119,23 @@ def _map_windows(
     return _map_rows(_checkpoint(of_chunk), (per_query, visibility), chunk, starts, spans)
 
 
-def _map_rows(function: Callable[..., Any], tree: Any, size: Any, *per_block: Any) -> Any:
+def _map_rows(
+    function: Callable[..., Any], tree: tuple[Any, Visibility], size: Any, *per_block: Any
+) -> Any:
     """`function(rows, *per_block[i])` for each block i of `size` rows, which lie on axis 2."""
+    length = tree[1].query_positions.shape[2]
+    blocks = -(-length // size)
+    if blocks * size != length:  # Zeros could make NaN in a normaliser, so the last row repeats.
+        rows = jnp.minimum(jnp.arange(blocks * size), length - 1)
+        per_query, visibility = map_pairwise(
+            lambda x: x if x.shape[2] == 1 else x[:, :, rows], tree
+        )
+        tree = per_query, visibility.with_real_queries(length)
     structure: Any
     leaves, structure = jax.tree.flatten(tree, is_mod)
     by_row = {i: x for i, x in enumerate(leaves) if not is_mod(x) and x.shape[2] != 1}
-    length = next((x.shape[2] for x in by_row.values()), 1)
-    blocks = -(-length // size)
 
     def split(x: Array) -> Array:
-        # Zeros could make NaN in a normaliser, so the last row repeats.
-        if blocks * size != length:
-            x = x[:, :, jnp.minimum(jnp.arange(blocks * size), length - 1)]
         return jnp.moveaxis(x.reshape(*x.shape[:2], blocks, size, x.shape[3]), 2, 0)
 
     def of_block(inputs: tuple[dict[int, Array], Any]) -> Any:

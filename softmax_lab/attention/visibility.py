@@ -87,6 +87,18 @@ class Visibility:
             conditions.append(~(self.bias <= _hiding(self.bias.dtype)))
         return functools.reduce(jnp.logical_and, conditions, jnp.ones(keys.shape, bool))
 
+    def with_real_queries(self, count: Any) -> "Visibility":
+        """The same, for a kernel that has padded `count` queries by repeating the last one.
+
+        A repeated query lies off the diagonals that `score_mod` is computed on, so it sees no key.
+        """
+        queries = self.query_positions.shape[2]
+        if self.score_mod is None or queries == count:
+            return self
+        end = MAX_POSITION if self.end is None else self.end
+        is_real = jnp.arange(queries).reshape(1, 1, queries, 1) < count
+        return dataclasses.replace(self, end=jnp.where(is_real, end, 0).astype(jnp.int32))
+
     def modified(
         self, scores: Float[Array, "batch heads queries keys"], shift: Array | None
     ) -> Float[Array, "batch heads queries keys"]:

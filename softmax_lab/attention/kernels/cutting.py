@@ -26,6 +26,7 @@ def padded(operands: Operands, schedule: Schedule) -> Operands:
     """The operands in whole blocks. The keys that this adds are hidden."""
     size, keys = schedule.block, shape_of(operands).keys
     queries, visibility = pad((operands.queries, operands.visibility), 2, size.queries, "edge")
+    visibility = visibility.with_real_queries(shape_of(operands).queries)
     if schedule.band or keys % size.keys == 0:
         return Operands(queries, visibility, operands.k, operands.v)
     k, v = pad((operands.k, operands.v), 2, size.keys)
