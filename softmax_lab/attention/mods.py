@@ -65,6 +65,8 @@ class Mod:
         if not any(map(jax.export.is_symbolic_dim, (rows, columns))) and min(rows, columns) > 1:
             steps = jnp.arange(1 - rows, columns, dtype=i.dtype)
             distances = i[..., :1, :1] - j[..., :1, :1] + (steps if i.shape[2] == 1 else -steps)
+            # Past the last real query there may be distances at which the function is NaN.
+            distances = jnp.minimum(distances, i[..., -1:, -1:] - j[..., :1, :1])
         new = self.on_pairs(scores, batch, head, i, j, distances=distances)
         return jnp.broadcast_to(new, scores.shape)
 

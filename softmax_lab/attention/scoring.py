@@ -177,11 +177,17 @@ def _outside_weights(
         "where" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()),
         "A normalizer must take `where`, which is True for the keys that a query sees.",
     )
+    shown = where
     if hides_keys:
+        # A row without keys, such as padding, would make NaN of a normaliser's own gradients.
+        is_empty = ~where.any(-1, keepdims=True)
+        shown = where | is_empty
         top = jax.lax.stop_gradient(scores).max(-1, keepdims=True, where=where, initial=-jnp.inf)
-        filler = jnp.where(top == -jnp.inf, 0, 2 * jnp.minimum(top, 0)) - FAR_BELOW
+        filler = jnp.where(
+            is_empty, 0, jnp.where(top == -jnp.inf, 0, 2 * jnp.minimum(top, 0)) - FAR_BELOW
+        )
         scores = jnp.where(where, scores, jnp.maximum(filler, jnp.finfo(scores.dtype).min))
-    p = normalizer(scores, where=where)
+    p = normalizer(scores, where=shown)
     require(
         jnp.shape(p) == scores.shape,
         f"A normalizer must return a weight for each score, {scores.shape}, not {jnp.shape(p)}.",

@@ -12,7 +12,7 @@ from softmax_lab.errors import require
 from softmax_lab.models.architecture import Architecture
 
 
-def options(a: Architecture, params: Params, keys: KeyInfo) -> dict[str, Any]:
+def options(a: Architecture, params: Params, keys: KeyInfo, *, in_order: bool) -> dict[str, Any]:
     """The arguments of `attend`. If the positions are `in_order`, ALiBi can go by the row."""
     scheme = a.position_scheme
     steps = [scheme.score_mod(params, keys)] if scheme.score_mod else []
@@ -21,7 +21,7 @@ def options(a: Architecture, params: Params, keys: KeyInfo) -> dict[str, Any]:
         bias = _bias_of_one_pair(a, params, keys)
         steps.append(lambda z, *pair: z + bias(*pair))
         masks.append(lambda *pair: ~(bias(*pair) <= HIDING_BIAS))
-    if scheme.alibi_slopes is not None and not keys.in_order:
+    if scheme.alibi_slopes is not None and not in_order:
         slopes = jnp.asarray(scheme.alibi_slopes)
         steps.append(lambda z, b, h, i, j: z - slopes[h] * jnp.abs(keys.distance(b, i, j)))
 
@@ -36,7 +36,7 @@ def options(a: Architecture, params: Params, keys: KeyInfo) -> dict[str, Any]:
     return {
         "score_mod": score_mod if steps else None,
         "mask_mod": mask_mod if masks else None,
-        "alibi_slopes": scheme.alibi_slopes if keys.in_order else None,
+        "alibi_slopes": scheme.alibi_slopes if in_order else None,
     }
 
 

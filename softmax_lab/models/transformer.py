@@ -77,8 +77,9 @@ class Block(nn.Module):
         if past is not None:
             source = append(past, source, visibility["query_offset"])
         key_ids = jnp.broadcast_to(positions.key_ids, source[0].shape[:2])
-        keys = KeyInfo(key_ids, source[2] if source[2:] else None, self.in_order)
-        terms = position_terms.options(a, dict(positions.params), keys)
+        has_no_gaps = self.in_order and "mask" not in visibility  # A mask may hide any token.
+        keys = KeyInfo(key_ids, source[2] if source[2:] else None, has_no_gaps)
+        terms = position_terms.options(a, dict(positions.params), keys, in_order=self.in_order)
         visibility = visibility | self._fixed_visibility() | terms
         positions = positions._replace(ids=positions.ids[:, :rows])
         update = attention(inputs[:, :rows], positions, source, **visibility)

@@ -12,6 +12,8 @@ from softmax_lab.terminal import format_number
 
 SOLVED = 0.99
 """A seed has solved its task if its accuracy is at least this."""
+ROUNDING = 1e-6
+"""In float32, 99 right answers of 100 can give an accuracy just below 0.99."""
 
 Range = tuple[float, float]
 UNBOUNDED: Range = (-math.inf, math.inf)
@@ -55,10 +57,10 @@ class Estimate(NamedTuple):
         return self.low > self.mean - self.margin or self.high < self.mean + self.margin
 
 
-def estimate(samples: Iterable[float | None], platform: Range = UNBOUNDED) -> Estimate:
+def estimate(samples: Iterable[float | None], limits: Range = UNBOUNDED) -> Estimate:
     """The mean and its interval. A None, which stands for NaN, spoils both.
 
-    Platform that a sample breaks are not this metric's, as with a user's accuracy in per cent.
+    Limits that a sample breaks are not this metric's, as with a user's accuracy in per cent.
     """
     values = np.array(list(samples), float)
     n = len(values)
@@ -67,9 +69,9 @@ def estimate(samples: Iterable[float | None], platform: Range = UNBOUNDED) -> Es
     if n > 1 and math.isfinite(mean):
         # Without the shift, the rounding of their mean would give equal samples a spread.
         margin = float(stdtrit(n - 1, 0.975) * (values - worst).std(ddof=1) / math.sqrt(n))
-    is_within = np.all((values >= platform[0]) & (values <= platform[1]))
-    low, high = np.clip([mean - margin, mean + margin], *(platform if is_within else UNBOUNDED))
-    solved = int(np.sum(values.astype(np.float32) >= np.float32(SOLVED)))
+    is_within = np.all((values >= limits[0]) & (values <= limits[1]))
+    low, high = np.clip([mean - margin, mean + margin], *(limits if is_within else UNBOUNDED))
+    solved = int(np.sum(values >= SOLVED - ROUNDING))
     return Estimate(n, mean, margin, float(low), float(high), worst, best, solved)
 
 

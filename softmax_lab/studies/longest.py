@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from softmax_lab.errors import require
-from softmax_lab.studies.estimates import estimate
+from softmax_lab.studies.estimates import ROUNDING, estimate
 from softmax_lab.studies.groups import Group, Run, group_runs, telling_keys
 from softmax_lab.studies.labels import label
 
@@ -55,9 +55,8 @@ class Cell:
         """The last length before the first at which the variant fails; None if it did not learn."""
         if estimate(shortest := self.accuracies[min(self.accuracies)]).solved <= len(shortest) / 2:
             return None
-        holding = itertools.takewhile(
-            lambda length: statistics.median_low(self.accuracies[length]) >= HOLDS, self.accuracies
-        )
+        medians = {n: statistics.median_low(seeds) for n, seeds in self.accuracies.items()}
+        holding = itertools.takewhile(lambda n: medians[n] >= HOLDS - ROUNDING, medians)
         return max(holding, default=None)
 
 

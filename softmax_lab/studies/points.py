@@ -103,8 +103,9 @@ def folder_name(values: Mapping[str, Any]) -> str:
 
 def _existing(workdir: Path | None, name: str) -> str | None:
     """The name of a run's folder, if it has one. Where there is a checksum, that alone decides."""
-    found = workdir.glob(re.sub(".*~", "*~", name)) if workdir else ()
-    return min((folder.name for folder in found), key=lambda other: other != name, default=None)
+    if workdir is None or (workdir / name).exists():
+        return name if workdir else None
+    return next((folder.name for folder in workdir.glob(re.sub(".*~", "*~", name))), None)
 
 
 def _axis(key: str, value: Any) -> Sequence[Any]:

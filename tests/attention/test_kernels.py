@@ -451,6 +451,29 @@ def test_a_function_of_the_distance_matches_the_same_function_of_each_pair(
     jax.tree.map(close, gradients(lambda i, j: i - j), expected)
 
 
+@pytest.mark.parametrize("own_normalizer", [False, True])
+def test_a_kernels_padded_queries_spoil_no_learnt_value(own_normalizer, small_blocks):
+    def loss(learnt, attend):
+        def gained(scores, where):
+            return learnt[1] * jax.nn.softmax(jnp.where(where, scores, -jnp.inf))
+
+        def up_to_the_length(z, b, h, i, j):
+            return z + learnt[0] * jnp.log(LENGTH - (i - j))
+
+        normalizer = gained if own_normalizer else "softmax"
+        return jnp.sin(attend(score_mod=up_to_the_length, normalizer=normalizer)).sum()
+
+    def dense(**options):
+        return jnp.einsum("bhqk,bkhd->bqhd", attention.weights(Q, K, **options), V.repeat(2, 2))
+
+    found, expected = (
+        jax.jit(jax.grad(loss), static_argnums=1)(jnp.ones(2), attend)
+        for attend in (functools.partial(attention.attend, Q, K, V), dense)
+    )
+    assert np.isfinite(found).all()
+    close(found, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_score_mod_and_its_gradient_work_on_a_mesh(kind, small_blocks):
     @jax.jit

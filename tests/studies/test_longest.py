@@ -46,6 +46,11 @@ def test_a_variant_holds_until_half_of_its_seeds_first_fail(tmp_path):
     ]
 
 
+def test_an_accuracy_that_float32_rounds_down_still_counts(tmp_path):
+    write(tmp_path / "a", {10: [0.98999995], 100: [0.89999998]})
+    assert table(tmp_path)[1] == ["sqrt_d", "100"]
+
+
 def test_a_variant_that_missed_its_training_length_is_given_no_reach(tmp_path):
     write(tmp_path / "a", {10: [0.98, 0.98, 1], 100: [0.95] * 3})
     assert table(tmp_path)[1] == ["sqrt_d", "not learnt"]
