@@ -24,7 +24,10 @@ def run(key: str, variant: str) -> dict:
 
 def main() -> None:
     scalings = [call for name in attention.scaling_names() for call in ARGUMENTS.get(name, [name])]
-    normalizers = [name for name in attention.normalizer_names() if name != "softmax"]
+    # The config's model is an encoder, and stick-breaking needs causality.
+    normalizers = [
+        n for n in attention.normalizer_names() if n not in ("softmax", "stick_breaking")
+    ]
     runs = {
         variant: run("attention.scaling", variant) for variant in size(scalings, toy=scalings[:1])
     }
@@ -33,18 +36,6 @@ def main() -> None:
         for variant in size(normalizers, toy=normalizers[:1])
     }
     recording.save_results("first_variants", runs)
-    recording.publish_table(
-        "first_variants",
-        ["Variant", "Length 10", "Length 1000", "Seeds solved"],
-        [
-            [
-                f"`{variant}`",
-                *(f"{np.mean(accuracies):.3f}" for accuracies in found.values()),
-                sum(accuracy >= 0.99 for accuracy in found["test/accuracy"]),
-            ]
-            for variant, found in runs.items()
-        ],
-    )
 
     figure, (panel,) = recording.panels(1, 1)
     figure.set_size_inches(7.4, 4.6)
