@@ -183,9 +183,8 @@ def _outside_weights(
         is_empty = ~where.any(-1, keepdims=True)
         shown = where | is_empty
         top = jax.lax.stop_gradient(scores).max(-1, keepdims=True, where=where, initial=-jnp.inf)
-        filler = jnp.where(
-            is_empty, 0, jnp.where(top == -jnp.inf, 0, 2 * jnp.minimum(top, 0)) - FAR_BELOW
-        )
+        filler = jnp.where(top == -jnp.inf, 0, 2 * jnp.minimum(top, 0)) - FAR_BELOW
+        filler = jnp.where(is_empty, 0, filler)
         scores = jnp.where(where, scores, jnp.maximum(filler, jnp.finfo(scores.dtype).min))
     p = normalizer(scores, where=shown)
     require(

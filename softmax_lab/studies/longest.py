@@ -141,18 +141,18 @@ def _variants(groups: Sequence[Group]) -> list[str]:
     only where two groups of one task would share a name.
     """
 
-    def name(run: Run) -> str:
+    def short_name(run: Run) -> str:
         given = {key: run.columns[key] for key in _NAMES if key in run.columns}
         own = [key for key in given if given[key] not in _BASELINE.get(key, ())]
         return ", ".join(f"{_NAMES[key]}{given[key]}" for key in own)
 
-    names = []
-    for group in groups:
-        run = group.runs[0]
-        alike = [other for other in groups if name(other.runs[0]) == name(run)]
+    runs = [group.runs[0] for group in groups]
+    short, names = list(map(short_name, runs)), []
+    for run, name in zip(runs, short, strict=True):
+        alike = [group for group, other in zip(groups, short, strict=True) if other == name]
         keys = [k for k in telling_keys(alike) if k != "learning_rate" and k in run.columns]
         further = label({key: run.columns[key] for key in keys}, with_keys=True)
-        names.append(", ".join(filter(None, [name(run), further])))
+        names.append(", ".join(filter(None, [name, further])))
     return names
 
 

@@ -66,7 +66,7 @@ def read_points(
         for key, value in values.items():  # So that 1 and 1.0 name the same folder.
             values[key] = value if isinstance(typed.get(key, ""), str) else typed[key]
         tidy = folder_name({key: paths.tidy(key, value) for key, value in values.items()})
-        folder = _existing(workdir, folder_name(values)) or _existing(workdir, tidy) or tidy
+        folder = (workdir and _existing(workdir, folder_name(values), tidy)) or tidy
         places = {k: paths.resolved(v) for k, v in typed.items() if paths.is_path(k, v)}
         points.setdefault(tuple((typed | places).items()), Point(folder, settings))
     return list(points.values())
@@ -101,11 +101,14 @@ def folder_name(values: Mapping[str, Any]) -> str:
     return f"{name[:MAX_NAME]}~{hashlib.sha256(ascii(pairs).encode()).hexdigest()[:8]}"
 
 
-def _existing(workdir: Path | None, name: str) -> str | None:
-    """The name of a run's folder, if it has one. Where there is a checksum, that alone decides."""
-    if workdir is None or (workdir / name).exists():
-        return name if workdir else None
-    return next((folder.name for folder in workdir.glob(re.sub(".*~", "*~", name))), None)
+def _existing(workdir: Path, *names: str) -> str | None:
+    """A run's folder under any of these names. Where there is a checksum, that alone decides."""
+    for name in dict.fromkeys(names):
+        if (workdir / name).exists():
+            return name
+        if folder := next(workdir.glob(re.sub(".*~", "*~", name)), None):
+            return folder.name
+    return None
 
 
 def _axis(key: str, value: Any) -> Sequence[Any]:
